@@ -29,41 +29,8 @@ class Phase(StrEnum):
 
 
 @dataclass(frozen=True)
-class Write:
-    """A file's whole new content."""
-
-    path: Path
-    content: str
-
-
-@dataclass(frozen=True)
-class Replacement:
-    old: str
-    new: str
-    everywhere: bool = False
-
-
-@dataclass(frozen=True)
-class Edit:
-    """Replacements made in order. There are none where the change is not one of text, as in a notebook cell."""
-
-    path: Path
-    replacements: tuple[Replacement, ...]
-
-
-@dataclass(frozen=True)
-class Patch:
-    """A Codex `apply_patch` text. It names its own files, relative to the event's `cwd`."""
-
-    text: str
-
-
-Change = Write | Edit | Patch
-
-
-@dataclass(frozen=True)
 class Event:
-    """One hook event. Paths are absolute, with links not yet resolved."""
+    """One hook event."""
 
     agent: str
     phase: Phase
@@ -71,12 +38,12 @@ class Event:
     cwd: Path
     # The policy's name for the tool: Bash, WebFetch, mcp__NAME__FUNCTION, or else the agent's own name for it.
     tool: str = ""
+    native_tool: str = ""
     # None where the agent gives no id.
     call_id: str | None = None
     command: str | None = None
     background: bool = False
     urls: tuple[str, ...] = ()
-    changes: tuple[Change, ...] = ()
     mcp_server: str | None = None
     subagent: str | None = None
     starts_subagent: bool = False
