@@ -1,0 +1,1 @@
+"""Find credentials, redact them from the trace, and hold the ones that the proxy injects."""

@@ -1,0 +1,234 @@
+"""The one credential detector, behind request screening, trace redaction and file checks.
+
+Clean data costs one pass of one automaton. Only what that pass flags is located, decoded and scanned again.
+Work is linear in the input: when an allowance runs out the result says `unscanned`, never clean.
+"""
+
+import functools
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from egressproxy.secrets import lookalikes
+from egressproxy.secrets.encodings import Encoding, encodings, run_end
+from egressproxy.secrets.engine import Pattern, PatternSet, literal
+from egressproxy.secrets.kinds import KINDS, REGISTERED, Kind
+
+MAX_DEPTH = 4
+_MAX_INFLATED = 4 << 20
+GZIP = Pattern(r"\x1f\x8b\x08[\x00-\x1f]")
+_OPAQUE = {
+    "git pack": Pattern(r"PACK\x00\x00\x00[\x02\x03]"),
+    "zip archive": Pattern(r"PK\x03\x04[\x00-\x3f][\x00-\x03]"),
+    "xz data": Pattern(r"\xfd7zXZ\x00"),
+    "bzip2 data": Pattern(r"BZh[1-9]1AY&SY"),
+    "zstd data": Pattern(r"\x28\xb5\x2f\xfd"),
+    "7z archive": Pattern(r"7z\xbc\xaf\x27\x1c"),
+    "rar archive": Pattern(r"Rar!\x1a\x07"),
+}
+_SHAPES = [(kind, Pattern(kind.prefix + kind.body), Pattern(f"{kind.prefix}({kind.body})")) for kind in KINDS]
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """A credential in scanned bytes. `start` and `end` cover it as it was encoded."""
+
+    kind: Kind
+    start: int
+    end: int
+    value: bytes = field(repr=False)
+    #: The operator's name for a registered value.
+    name: str | None = None
+    #: Outermost first.
+    encodings: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Scan:
+    matches: list[Match] = field(default_factory=list)
+    #: Why part of the data could not be read.
+    unscanned: str | None = None
+    #: The data holds a gzip header, which the caller asked to follow itself.
+    gzip: bool = False
+
+
+class _Allowance:
+    """Bounds the decoding that one scan may do, so that crafted input cannot stall the proxy."""
+
+    def __init__(self, size: int) -> None:
+        self._left = 2 * _MAX_INFLATED + 32 * size
+        self.unscanned: str | None = None
+
+    def spend(self, size: int) -> bool:
+        # A reading's fixed cost is about that of scanning 1 KiB.
+        self._left -= size + 1024
+        if self._left < 0:
+            self.unscanned = "too much encoded data"
+        return self._left >= 0
+
+
+_REGISTERED = Kind(REGISTERED, "", "")
+
+
+class Detector:
+    """Finds the known kinds, and the exact `values` (by name) that the operator registered."""
+
+    def __init__(self, values: Mapping[str, bytes] | None = None) -> None:
+        self.values = dict(values or {})
+        self._literals = [(name, form) for name, value in self.values.items() for form in _written_forms(value)]
+        self._encodings = encodings(
+            [value for value in self.values.values() if len(value) < 40 or not value.isascii() or b"\n" in value]
+        )
+
+    @functools.cached_property
+    def _patterns(self) -> tuple[PatternSet, list[object]]:
+        meanings: list[tuple[Pattern, object]] = [(shape[1], index) for index, shape in enumerate(_SHAPES)]
+        meanings += [(Pattern(literal(form[:64])), (name, form)) for name, form in self._literals]
+        meanings += [(encoding.trigger, encoding) for encoding in self._encodings]
+        meanings += [(pattern, name) for name, pattern in _OPAQUE.items()]
+        meanings.append((GZIP, GZIP))
+        return PatternSet(pattern for pattern, _ in meanings), [meaning for _, meaning in meanings]
+
+    def is_plainly_clean(self, data: bytes) -> bool:
+        """True when there is nothing to find or to decode. False calls for a `scan`."""
+        return not self._patterns[0].occurring(data)
+
+    def scan(self, data: bytes, *, inflate: bool = True) -> Scan:
+        """Every credential in `data`, in order. A caller that follows gzip streams itself turns `inflate` off."""
+        flagged = self._patterns[0].occurring(data)
+        if not flagged:
+            return Scan()
+        # The gzip pattern is the last in the set.
+        deferred = not inflate and self._patterns[1][flagged[-1]] is GZIP
+        allowance = _Allowance(len(data))
+        matches = self._locate(data, flagged[:-1] if deferred else flagged, 0, allowance)
+        return Scan(_distinct(matches), allowance.unscanned, deferred)
+
+    def _locate(self, data: bytes, flagged: list[int], depth: int, allowance: _Allowance) -> list[Match]:
+        matches: list[Match] = []
+        for index in flagged:
+            match self._patterns[1][index]:
+                case int(shape):
+                    matches += _shaped(data, shape)
+                case (str(name), bytes(form)):
+                    matches += _exact(data, name, form)
+                case str(container):
+                    allowance.unscanned = container
+                case _ if depth == MAX_DEPTH:
+                    allowance.unscanned = f"more than {MAX_DEPTH} layers of encoding"
+                case Encoding() as encoding:
+                    matches += self._encoded(data, encoding, depth, allowance)
+                case _:
+                    matches += self._compressed(data, depth, allowance)
+        return matches
+
+    def _within(self, decoded: bytes, depth: int, allowance: _Allowance) -> list[Match]:
+        return self._locate(decoded, self._patterns[0].occurring(decoded), depth + 1, allowance)
+
+    def _encoded(self, data: bytes, encoding: Encoding, depth: int, allowance: _Allowance) -> Iterable[Match]:
+        position = 0
+        while trigger := encoding.trigger.search(data, position):
+            for reading in encoding.decode(data, *trigger, position):
+                if not allowance.spend(len(reading.data)):
+                    return
+                position = max(reading.end, trigger[1])
+                if inner := self._within(reading.data, depth, allowance):
+                    spans = reading.source_spans(data, [(match.start, match.end) for match in inner])
+                    for match, (start, end) in zip(inner, spans, strict=True):
+                        escaped = end - start != match.end - match.start
+                        layers = (encoding.name, *match.encodings) if escaped else match.encodings
+                        yield replace(match, start=start, end=end, encodings=layers)
+
+    def _compressed(self, data: bytes, depth: int, allowance: _Allowance) -> Iterable[Match]:
+        position = 0
+        while header := GZIP.search(data, position):
+            start, position = header
+            if not allowance.spend(len(data) - start):
+                return
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
+            try:
+                inflated = inflater.decompress(memoryview(data)[start:], _MAX_INFLATED)
+            except zlib.error:
+                allowance.unscanned = "damaged gzip data"
+                continue
+            position = len(data) - len(inflater.unused_data)
+            if not inflater.eof:
+                allowance.unscanned = "embedded gzip data that is too large or cut short"
+            if allowance.spend(len(inflated)):
+                for match in self._within(inflated, depth, allowance):
+                    yield replace(match, start=start, end=position, encodings=("gzip", *match.encodings))
+
+
+def _shaped(data: bytes, shape: int) -> Iterable[Match]:
+    kind, whole, body = _SHAPES[shape]
+    position = end = 0
+    while span := whole.search(data, position):
+        start, shortest_end = span
+        if shortest_end >= end:
+            end = run_end(data, shortest_end, kind.tail)
+        body_start, _ = body.search(data[start:shortest_end]) or (0, 0)
+        if lookalikes.is_placeholder(kind, data[start + body_start : min(end, shortest_end + 1024)]) or (
+            kind.weak and lookalikes.is_inside_encoded_data(data, start, end, shortest_end)
+        ):
+            # A real one may begin inside the lookalike. Going back a bounded way keeps the search linear.
+            position = max(start + 1, shortest_end - 256)
+        else:
+            yield Match(kind, start, end, data[start:end])
+            position = end
+
+
+def _exact(data: bytes, name: str, form: bytes) -> Iterable[Match]:
+    start = data.find(form)
+    while start >= 0:
+        yield Match(_REGISTERED, start, start + len(form), form, name)
+        start = data.find(form, start + len(form))
+
+
+def _written_forms(value: bytes) -> set[bytes]:
+    """A value as it stands, in a JSON string and in a form, where the general decoders would not restore it."""
+    text = value.decode(errors="replace")
+    in_json = (json.dumps(text, ensure_ascii=ascii_only)[1:-1].encode() for ascii_only in (True, False))
+    return {value, value.replace(b" ", b"+"), *in_json}
+
+
+def _distinct(matches: list[Match]) -> list[Match]:
+    """Overlapping readings see the same credential more than once; the plainest sighting stays."""
+    kept: dict[tuple[str, str | None, int, bytes], Match] = {}
+    for match in sorted(matches, key=lambda match: (match.start, len(match.encodings), -match.end)):
+        kept.setdefault((match.kind.name, match.name, match.start, match.value[:20]), match)
+    return list(kept.values())
+
+
+@functools.lru_cache(maxsize=4)
+def detector_for(values: tuple[tuple[str, bytes], ...] = ()) -> Detector:
+    """A shared detector, so that screening and redaction warm one automaton between them."""
+    return Detector(dict(values))
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What and where, never the value. Offsets count characters of the text; lines count from 1."""
+
+    kind: str
+    line: int
+    start: int
+    end: int
+
+
+def find_secrets(text: str, values: Iterable[str] = ()) -> list[Finding]:
+    """The credentials in `text`, in order, with any of the exact `values`."""
+    data = text.encode(errors="surrogatepass")
+    named = tuple((str(index), value.encode()) for index, value in enumerate(values) if value)
+    findings = []
+    line, offset, position = 1, 0, 0
+    for match in detector_for(named).scan(data).matches:
+        line += data.count(b"\n", position, match.start)
+        offset += _characters(data[position : match.start])
+        position = match.start
+        findings.append(Finding(match.kind.name, line, offset, offset + _characters(data[match.start : match.end])))
+    return findings
+
+
+def _characters(data: bytes) -> int:
+    return len(data.translate(None, bytes(range(0x80, 0xC0))))

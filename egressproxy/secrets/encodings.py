@@ -1,0 +1,176 @@
+"""The encodings that a credential is looked for under.
+
+Decoding everything would be slow, so each encoding has a trigger: a pattern for what *printable text* looks
+like once encoded. Hashes and images do not match it, and are never decoded.
+"""
+
+import base64
+import binascii
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from egressproxy.secrets.engine import Pattern
+from egressproxy.secrets.kinds import ALNUM
+
+_BASE64 = ALNUM[26:52] + ALNUM[:26] + ALNUM[52:] + b"+/"
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_BREAKS = b"\r\n"
+_UNBROKEN = bytes(range(0x21, 0x7F)).translate(None, b'"')
+#: The longest credential, as encoded, that is sure to be seen whole.
+REACH = 16 * 1024
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """`data` is one reading of the source's bytes from `start` to `end`."""
+
+    data: bytes
+    start: int
+    end: int
+    #: Matches the source's escapes, each of which became one byte. None when positions cannot be mapped back.
+    escapes: re.Pattern[bytes] | None = None
+
+    def source_spans(self, source: bytes, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        if self.escapes is None:
+            return [(self.start, self.end)] * len(spans)
+        offsets: list[int] = []
+        position = self.start
+        for escape in self.escapes.finditer(source, self.start, self.end):
+            offsets.extend(range(position, escape.start() + 1))
+            position = escape.end()
+        offsets.extend(range(position, self.end + 1))
+        return [(offsets[start], offsets[end]) for start, end in spans]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    name: str
+    trigger: Pattern
+    #: Given the data, a trigger's span and how far earlier readings got, yields the readings around the trigger.
+    decode: Callable[[bytes, int, int, int], Iterator[Decoded]]
+
+
+def run_start(data: bytes, position: int, alphabet: bytes, floor: int = 0) -> int:
+    """Where the run of `alphabet` that ends at `position` begins. It costs the run's length, not the data's."""
+    step = 256
+    while position > floor:
+        low = max(floor, position - step)
+        if rest := len(data[low:position].rstrip(alphabet)):
+            return low + rest
+        position, step = low, step * 4
+    return position
+
+
+def run_end(data: bytes, position: int, alphabet: bytes) -> int:
+    step = 256
+    while piece := data[position : position + step]:
+        if rest := len(piece.lstrip(alphabet)):
+            return position + len(piece) - rest
+        position, step = position + len(piece), step * 4
+    return position
+
+
+def _unwrapped(data: bytes) -> bytes:
+    if b"\\" in data:
+        data = data.replace(b"\\n", b"").replace(b"\\r", b"")
+    return data.translate(_URL_SAFE, _BREAKS + b"\\")
+
+
+def _wrapped_run(data: bytes, start: int, end: int, floor: int, alphabet: bytes) -> tuple[int, int]:
+    alphabet += _BREAKS + b"\\"
+    low, high = run_start(data, start, alphabet, floor), run_end(data, end, alphabet)
+    return low, low + len(data[low:high].rstrip(_BREAKS + b"\\"))
+
+
+def _base64(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
+    low, high = _wrapped_run(data, start, end, floor, _BASE64 + b"-_")
+    text = _unwrapped(data[low:high])
+    likely = len(_unwrapped(data[low:start])) % 4
+    for shift in range(4):
+        aligned = text[(likely + shift) % 4 :]
+        decoded = binascii.a2b_base64((aligned[:-1] if len(aligned) % 4 == 1 else aligned) + b"==")
+        yield Decoded(decoded, low, high)
+        # A run can join several values, each with its own alignment. One that reads as text throughout does not.
+        if shift == 0 and decoded.isascii():
+            return
+
+
+_NOT_HEX = bytes(range(256)).translate(None, b"0123456789abcdefABCDEF")
+
+
+def _hex(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
+    separator = data[start + 2 : start + 3].translate(None, ALNUM)
+    low, high = _wrapped_run(data, start, end, floor, b"0123456789abcdefABCDEFn" + separator)
+    digits = data[low:high].translate(None, _NOT_HEX)
+    for aligned in (digits, digits[1:]):
+        yield Decoded(binascii.a2b_hex(aligned[: len(aligned) & ~1]), low, high)
+
+
+def _utf16(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
+    end = min(len(data), end + 1)
+    yield Decoded(data[start:end].replace(b"\0", b""), start, end)
+
+
+def _window(data: bytes, start: int, end: int) -> tuple[int, int]:
+    """Escapes come in crowds, so one reading takes in the next few KiB, and a little of what came before."""
+    low = run_start(data, max(0, start - 256), _UNBROKEN, max(0, start - REACH))
+    return low, run_end(data, min(len(data), end + 2048), _UNBROKEN)
+
+
+_PERCENT_ESCAPE = re.compile(rb"%[0-9a-fA-F]{2}")
+_STRAY_PERCENT = re.compile(rb"%(?![0-9a-fA-F]{2})")
+
+
+def _percent(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
+    low, high = _window(data, start, end)
+    # Quoted-printable is the same code with another escape character, and its decoder is written in C.
+    quoted = _STRAY_PERCENT.sub(b"%25", data[low:high]).replace(b"=", b"=3D").replace(b"%", b"=")
+    yield Decoded(binascii.a2b_qp(quoted), low, high, _PERCENT_ESCAPE)
+
+
+_BACKSLASH_ESCAPE = re.compile(rb"\\(?:/|(?:u00|x)([0-7][0-9a-fA-F]))")
+
+
+def _backslash(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
+    low, high = _window(data, start, end)
+    decoded = _BACKSLASH_ESCAPE.sub(lambda found: binascii.a2b_hex(found[1] or b"2f"), data[low:high])
+    yield Decoded(decoded, low, high, _BACKSLASH_ESCAPE)
+
+
+def _sextets(wanted: Callable[[int], bool]) -> str:
+    return "[" + "".join(chr(_BASE64[value]) for value in range(64) if wanted(value)) + "]"
+
+
+# Three printable bytes, in base64: each byte's top bits are 001, 01x.
+_TEXT_QUAD = (
+    _sextets(lambda value: 8 <= value < 32)
+    + _sextets(lambda value: 2 <= value % 16 < 8)
+    + _sextets(lambda value: value % 4 < 2)
+    + "[A-Za-z0-9+/_-]"
+)
+_TEXT_PAIR = "[2-7][0-9a-fA-F]"
+
+
+def encodings(short_values: list[bytes]) -> tuple[Encoding, ...]:
+    """All encodings. `short_values` are exact secrets that the general triggers could miss."""
+    in_base64 = "".join(f"|{form}" for value in short_values for form in _base64_forms(value))
+    in_hex = "".join(f"|(?i:{value.hex()})" for value in short_values)
+    return (
+        # H4sI and 1f8b08 begin a gzip stream.
+        Encoding("base64", Pattern(f"(?:{_TEXT_QUAD}){{5}}|H4sI[A-P]{in_base64}"), _base64),
+        Encoding("hex", Pattern(f"(?:{_TEXT_PAIR}){{16}}|(?:{_TEXT_PAIR}[ :]){{16}}|1[fF]8[bB]080[08]{in_hex}"), _hex),
+        Encoding("percent", Pattern("%[0-7][0-9a-fA-F]|%[c-fC-F][0-9a-fA-F]%"), _percent),
+        # JSON may escape any character. Escaped control characters, as in source code, hide nothing.
+        Encoding(
+            "escape", Pattern(r"\\(?:/|u00[2-7][0-9a-fA-F]|x[2-7][0-9a-fA-F]\\x[2-7][0-9a-fA-F]\\x[2-7])"), _backslash
+        ),
+        Encoding("utf-16", Pattern(r"(?:[\t-~]\x00){8,}"), _utf16),
+    )
+
+
+def _base64_forms(value: bytes) -> Iterator[str]:
+    """The characters of `value` in base64 that its neighbours do not affect, at each alignment."""
+    for lead, skipped in ((0, 0), (1, 2), (2, 3)):
+        form = base64.b64encode(bytes(lead) + value)[skipped : (lead + len(value)) * 4 // 3].decode()
+        yield form.replace("+", "[+-]").replace("/", "[/_]")

@@ -1,0 +1,68 @@
+"""Tells a credential from text of the same shape: a documentation placeholder, or a stretch of encoded data.
+
+A placeholder excuses only itself. Each test asks what is left once the filler is taken out, so writing
+EXAMPLE beside or after a real credential changes nothing. Python's `re` sees only short, bounded input here.
+"""
+
+import re
+
+from egressproxy.secrets.kinds import ALNUM, Kind
+
+_LONGEST_JUDGED = 512
+_FILLER = re.compile(
+    rb"(?i)example|placeholder|redacted|changeme|replace|insert|sample|dummy|fake|your|here|goes|token|secret"
+    rb"|access|private|test|api(?:03)?|key|(.)\1{3,}|[_-]"
+)
+_PASSWORD_WORDS = re.compile(
+    rb"(?i)pass(?:word|wd)?|pwd?|secret|example|placeholder|redacted|change|user(?:name)?|your|my|me|here|some|db"
+    rb"|test|admin|root|guest|postgres|mysql|redis|tiger|foo|bar|x{3,}|1234?5?6?|[*._-]"
+)
+_VARIABLE = re.compile(
+    rb"\$\{[^}]*\}+|\$\([^)]*\)|\$[A-Z_]+\d?|\$[a-z_]+|#?\{[^}]*\}+|<[^>]*>|\[\w*\]|%(?:\(\w+\))?[sv]"
+)
+_LEFT_FILLER = re.compile(rb"(?i).*(?:example|xxxx)")
+_ENCODED = ALNUM + b"+/_-"
+_UPPER = bytes(range(ord("A"), ord("Z") + 1))
+_LOWER = _UPPER.lower()
+_NEIGHBOURS = 32
+# The examples that AWS and jwt.io print in their own documentation.
+_PUBLISHED = (
+    b"IOSFODNN7EXAMPLE",
+    b"I44QH8DHBEXAMPLE",
+    b"wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY",
+    b"wJalrXUtnFEMI/K7MDENG+bPxRfiCYEXAMPLEKEY",
+    b"wJalrXUtnFEMI/K7MDENG/bPxRfiCYzEXAMPLEKE",
+    b"je7MtGbClwBF/2Zp9Utk/h3yCo8nvbEXAMPLEKEY",
+)
+_PUBLISHED_JWT_CLAIMS = b"eyJzdWIiOiIxMjM0NTY3ODkwIiwibmFtZSI6IkpvaG4gRG9lIiwiaWF0IjoxNTE2MjM5MDIyfQ"
+_PUBLISHED_JWT_SIGNATURE = b"SflKxwRJSMeKKF2QT4fwpMeJf36POk6yJV_adQssw5c"
+
+
+def is_placeholder(kind: Kind, body: bytes) -> bool:
+    """Whether `body`, the part of a match after its prefix, holds nothing secret."""
+    if kind.name == "database_url":
+        password = body.partition(b"@")[0]
+        return len(password) <= _LONGEST_JUDGED and not _PASSWORD_WORDS.sub(b"", _VARIABLE.sub(b"", password))
+    if kind.name == "jwt":
+        _, claims, body = body.split(b".", 2)
+        if claims == _PUBLISHED_JWT_CLAIMS and body == _PUBLISHED_JWT_SIGNATURE:
+            return True
+    if body in _PUBLISHED or (kind.name == "aws_access_key" and body.endswith(b"EXAMPLE")):
+        return True
+    return len(body) <= _LONGEST_JUDGED and len(_FILLER.sub(b"", body)) < 8
+
+
+def is_inside_encoded_data(data: bytes, start: int, end: int, shortest_end: int) -> bool:
+    """Whether the match is fused to random-looking text, as a chance hit inside a hash or an image is."""
+    before = data[max(0, start - _NEIGHBOURS) : start]
+    after = data[shortest_end : shortest_end + _NEIGHBOURS]
+    if not before[-1:].isalnum() and not data[end : end + 1].isalnum():
+        return False
+    before = _LEFT_FILLER.sub(b"", before[len(before.rstrip(_ENCODED)) :])
+    fused = before + after[: len(after) - len(after.lstrip(_ENCODED))]
+    if len(fused) < 16:
+        return False
+    if data[start:end].isupper():
+        # Capitals and digits alone are also what base32, and base64 of sparse binary data, look like.
+        return len(set(fused).intersection(_UPPER)) >= 4
+    return len(set(fused).intersection(_UPPER)) >= 4 and len(set(fused).intersection(_LOWER)) >= 4

@@ -1,0 +1,116 @@
+"""Takes credentials out of what the trace keeps.
+
+Redaction may be wrong where screening may not: hiding a harmless value costs a reviewer little. So on top of
+what the detector finds, it hides any value that its *position* marks as secret: a header, parameter or flag.
+"""
+
+import functools
+import re
+from collections.abc import Iterable
+
+from egressproxy.secrets.detect import Detector, detector_for
+from egressproxy.secrets.engine import Pattern, PatternSet
+
+MASK = "[redacted]"
+_REMEMBERED = 4096
+_LONGEST_REMEMBERED = 512
+
+_SECRET_HEADER = re.compile(
+    r"authorization|authentication|cookie|token|secret|passw|credential|signature|assertion|jwt|csrf|xsrf"
+    r"|(?:api|access|private|subscription|functions|license|app|application)-?key|[-_](?:key|auth|otp|session)$|^auth$"
+)
+_SCHEMES = frozenset({"basic", "bearer", "digest", "token", "negotiate", "ntlm", "aws4-hmac-sha256"})
+
+_NAME = r"(?:token|secret|passw(?:or)?d|passphrase|[_-]pass|[_-]pwd|credentials?|[_-]auth|[_-]pat|[_-]key|(?:api|access|secret|private)key)"
+_WORD = r"""(?:\\?"([^"$][^"]*)"|'([^']+)'|([^\s"'$&;|=\\-][^\s"'&;|]*))"""
+_QUERY_NAME = rf"(?:[\w.%-]*(?:{_NAME}|signature|jwt|assertion|session_?id|hmac)|key|sig|code|auth|pass|pwd|sid|ticket)"
+# Each pattern's group is the value to hide.
+_POSITIONS = [
+    Pattern(source)
+    for source in (
+        r"""://([^\s/?#"']*:[^\s/?#"']*|[^\s/?#"':]{16,})@""",
+        r"\bcall(?::|%3[aA])([\w.~-]{20,})",
+        rf"""(?i)[?&;#]{_QUERY_NAME}=([^\s&#"'$][^\s&#"']*)""",
+        rf"(?i){_NAME}={_WORD}",
+        rf"""(?i){_NAME}\\?["']\s?[:=]\s?\\?["']([^"']+)["']""",
+        rf"""(?i){_NAME} = ["']([^"']+)["']""",
+        rf"(?i)(?:password|[_-]token|[_-]secret|api[_-]?key|access[_-]key|_authToken)(?::[ \t]*| = ){_WORD}",
+        rf"(?i)(?:^|\s)--?(?:[\w-]*{_NAME}|pass|oauth2-bearer|cookie)[ \t]+{_WORD}",
+        rf"(?i)(?:_authToken|secret_access_key|session_token)[ \t]+{_WORD}",
+        r"""(?i)(?:authorization|cookie)\\?["']?:[ \t]*\\?["']?(?:(?:basic|bearer|token) )?([^\s"'$][^\r\n"']*)""",
+        r"(?i)\bbearer ([\w.~+/=-]{16,})",
+        r"""(?:^|\s)(?:-[a-zA-Z]*[uU][ \t]*|--(?:proxy-)?user[ \t=]+|--auth[ \t=]+)"""
+        r"""(?:"[^":]*:([^"]+)"|'[^':]*:([^']+)'|[^\s:"']*:([^\s/"'$][^\s"']*))""",
+        rf"\b(?:mysql\w*|mariadb)\s(?:[^\n|;&]*?\s)?-p{_WORD}",
+        rf"\b(?:sshpass|login)\s(?:[^\n|;&]*?\s)?-p[ \t]*{_WORD}",
+        rf"\b(?:curl\s(?:[^\n|;&]*?\s)?-b|redis-cli\s(?:[^\n|;&]*?\s)?-a)[ \t]+{_WORD}",
+    )
+]
+
+
+@functools.cache
+def _position_set() -> PatternSet:
+    return PatternSet(_POSITIONS)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_secret_header(name: str) -> bool:
+    name = name.lower()
+    return name != "sec-websocket-key" and _SECRET_HEADER.search(name) is not None
+
+
+class Redactor:
+    """Hides known kinds of credential, values in secret positions, and the exact `values` given."""
+
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        self._detector: Detector = detector_for(
+            tuple((str(index), value.encode()) for index, value in enumerate(values) if value)
+        )
+        # Hosts and most header values repeat from one request to the next.
+        self._clean: set[str] = set()
+
+    def text(self, text: str) -> str:
+        if text in self._clean:
+            return text
+        data = text.encode(errors="surrogatepass")
+        spans = [(match.start, match.end) for match in self._detector.scan(data).matches]
+        for index in _position_set().occurring(data):
+            position = 0
+            while span := _POSITIONS[index].search(data, position):
+                spans.append(span)
+                position = span[1]
+        if spans:
+            return _masked(data, spans).decode(errors="replace")
+        if len(text) <= _LONGEST_REMEMBERED:
+            if len(self._clean) >= _REMEMBERED:
+                self._clean.clear()
+            self._clean.add(text)
+        return text
+
+    def url(self, url: str) -> str:
+        return self.text(url)
+
+    def headers(self, pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+        clean = self._clean
+        return [
+            (
+                name if name in clean else self.text(name),
+                _scheme_only(value) if is_secret_header(name) else value if value in clean else self.text(value),
+            )
+            for name, value in pairs
+        ]
+
+
+def _scheme_only(value: str) -> str:
+    scheme, space, _ = value.partition(" ")
+    return f"{scheme} {MASK}" if space and scheme.lower() in _SCHEMES else MASK
+
+
+def _masked(data: bytes, spans: list[tuple[int, int]]) -> bytes:
+    pieces = []
+    position = -1
+    for start, end in sorted(spans):
+        if start > position:
+            pieces += [data[max(position, 0) : start], MASK.encode()]
+        position = max(position, end)
+    return b"".join([*pieces, data[position:]])
