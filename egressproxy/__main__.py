@@ -1,0 +1,3 @@
+from egressproxy.cli import main
+
+main()

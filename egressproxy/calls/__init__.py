@@ -1,0 +1,1 @@
+"""Tool calls: their credentials, lifetimes, budgets and approvals."""

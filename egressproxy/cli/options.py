@@ -1,0 +1,130 @@
+"""Options that several commands share."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from egressproxy.errors import EgressError
+from egressproxy.state import State, default_policy, default_state
+from egressproxy.text import parse_duration, parse_moment
+
+if TYPE_CHECKING:
+    from egressproxy.policy.model import Policy
+
+Command = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    state: State
+    named_policy: Path | None
+    """The policy that the user named, if any."""
+
+    @property
+    def policy_path(self) -> Path:
+        return self.named_policy or default_policy()
+
+    def load_policy(self) -> "Policy":
+        from egressproxy.policy.load import load
+
+        return load(self.policy_path)
+
+
+def common_options(function: Command) -> Command:
+    """Add --policy, --state and --store, and pass them as a first argument of type Settings."""
+
+    @click.option("--policy", "_policy", metavar="FILE", help="The policy [default: in your config folder].")
+    @click.option("--state", "_state", metavar="DIR", help="The state folder [default: in your state folder].")
+    @click.option(
+        "--store", "_store", metavar="URL", help="A postgresql:// store [default: SQLite in the state folder]."
+    )
+    @functools.wraps(function)
+    def wrapper(_policy: str | None, _state: str | None, _store: str | None, **arguments: Any) -> Any:
+        # `meta` is shared with the enclosing commands, so the options may stand before or after a subcommand.
+        given = click.get_current_context().meta.setdefault("egressproxy", {})
+        given |= {name: value for name, value in (("POLICY", _policy), ("STATE", _state), ("STORE", _store)) if value}
+        policy, state, store = (
+            given.get(name) or os.environ.get(f"EGRESSPROXY_{name}") or None for name in ("POLICY", "STATE", "STORE")
+        )
+        root = _absolute(state or str(default_state()))
+        return function(Settings(State(root, store), _absolute(policy) if policy else None), **arguments)
+
+    return wrapper
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A value read by a function whose ValueError says what is wrong."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _host(text: str) -> str:
+    from egressproxy.policy.names import HostPattern
+
+    pattern = HostPattern.parse(text)
+    return str(pattern) if pattern.wildcard else pattern.host
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and int(port) < 65536):
+        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8080")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+DURATION = Parsed("duration", parse_duration)
+MOMENT = Parsed("time", parse_moment)
+ADDRESS = Parsed("host:port", _address)
+
+policy_key_option = click.option(
+    "--policy-key",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path, resolve_path=True),
+    envvar="EGRESSPROXY_POLICY_KEY",
+    metavar="PUB",
+    help="Load only a policy that this key signed.",
+)
+
+
+def filter_options(function: Command) -> Command:
+    """Add the trace's filters, and pass them as `where`, a Filter."""
+
+    @click.option("--blocked", is_flag=True, help="Only what was refused, or would be outside audit mode.")
+    @click.option("--call", "call_id", metavar="ID", help="Only this tool call.")
+    @click.option("--tool", metavar="T", help="Only this tool.")
+    @click.option("--session", metavar="S", help="Only this session.")
+    @click.option("--host", type=Parsed("host", _host), help="Only this host, or *.host for its subdomains.")
+    @click.option("--since", type=MOMENT, help="From a duration ago, such as 1h, or from a time.")
+    @click.option("--until", type=MOMENT, help="Up to a duration ago, or to a time.")
+    @functools.wraps(function)
+    def wrapper(*positional: Any, **arguments: Any) -> Any:
+        from egressproxy.trace.reader import Filter
+
+        names = ("blocked", "call_id", "tool", "session", "host", "since", "until")
+        where = Filter(**{name: arguments.pop(name) for name in names})
+        return function(*positional, where=where, **arguments)
+
+    return wrapper
+
+
+def require_operator(action: str) -> None:
+    """Refuse to sign, approve or open a call on behalf of a command that runs inside `run` or `agent`."""
+    from egressproxy.calls.ancestry import inside_call
+
+    if inside_call(os.getpid()):
+        raise EgressError(f"Only an operator can {action}, and this command was started from inside a tool call.")

@@ -1,0 +1,1 @@
+"""The policy: reading it, and deciding by it. Deciding does no I/O."""

@@ -1,0 +1,147 @@
+"""May this tool go there? A pure function of the policy, whose answer carries its reason.
+
+Audit mode is not applied here: a refusal says whether it is `relaxable`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from egressproxy.policy.model import Policy
+from egressproxy.policy.names import HostPattern, Target, is_address, join_authority
+from egressproxy.policy.paths import Segments, readings
+from egressproxy.policy.rules import WEBSOCKET, Rule
+from egressproxy.policy.sections.tools import Tool
+from egressproxy.refusal import Refusal, Violation
+from egressproxy.text import shorten
+
+_NEAR_MISSES = 50
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    rule: Rule | None = None
+    refusal: Refusal | None = None
+
+    @property
+    def allowed(self) -> bool:
+        return self.refusal is None
+
+    @property
+    def where(self) -> str | None:
+        return self.refusal.rule if self.refusal else self.rule.where if self.rule else None
+
+
+def decide(policy: Policy, tool: str, target: Target, method: str = "GET") -> Decision:
+    """Judge one HTTP request, or a `tcp` target as a tunnel."""
+    entry = policy.tools.find(tool)
+    if target.scheme == "tcp":
+        return _decide_tunnel(policy, entry, tool, target)
+    paths = readings(target.path)
+    for segments in paths:
+        for rule in _denials(policy, entry, target.host, segments):
+            if rule.covers(target, method) or (method == WEBSOCKET and rule.covers(target, "GET")):
+                return _denied(rule, target)
+    if entry is None:
+        return _unknown_tool(tool)
+    rules = [_first_allow(entry, target, segments, method) for segments in paths]
+    if all(rules):
+        return Decision(rules[0])
+    if any(rules):
+        detail = f"servers read the path {_path(target)} in several ways, and not all are allowed for tool {tool}"
+        return Decision(refusal=Refusal(Violation.NOT_ALLOWED, detail, entry.where))
+    return Decision(refusal=_why_not(entry, tool, target, paths[0], method))
+
+
+def decide_host(policy: Policy, tool: str, host: str, port: int | None = None) -> Decision:
+    """Could any request of this tool to this host be allowed? For a DNS question, or a CONNECT with no request."""
+    entry = policy.tools.find(tool)
+    target = Target("tcp", host, port or 443, "")
+    for rule in _denials(policy, entry, host, ()):
+        if not rule.exact and rule.methods is None and (rule.covers_port(port) if port else rule.ports is None):
+            return _denied(rule, target)
+    if entry is None:
+        return _unknown_tool(tool)
+    for rule in _on_host(entry, host):
+        if port is None or rule.covers_port(port):
+            return Decision(rule)
+    return Decision(refusal=_why_not(entry, tool, target, (), "CONNECT"))
+
+
+def _decide_tunnel(policy: Policy, entry: Tool | None, tool: str, target: Target) -> Decision:
+    decision = decide_host(policy, tool, target.host, target.port)
+    if entry is None or decision.refusal:
+        return decision
+    for rule in entry.allow.on_path(target.host, ()):
+        if rule.tunnel and rule.covers_port(target.port) and _names(rule, target.host):
+            # A denied path or method cannot be seen inside a tunnel, so it rules the tunnel out.
+            for rules in (policy.deny, entry.deny):
+                for denial in rules.on_host(target.host):
+                    if denial.covers_port(target.port):
+                        return _denied(denial, target)
+            return Decision(rule)
+    detail = f"{target.authority} is allowed for HTTP and HTTPS only, and no rule for it has `tunnel`"
+    return Decision(refusal=Refusal(Violation.PROTOCOL_NOT_ALLOWED, detail, decision.where))
+
+
+def _denials(policy: Policy, entry: Tool | None, host: str, segments: Segments) -> Iterator[Rule]:
+    if policy.deny.rules:
+        yield from policy.deny.on_path(host, segments)
+    if entry and entry.deny.rules:
+        yield from entry.deny.on_path(host, segments)
+
+
+def _names(rule: Rule, host: str) -> bool:
+    """An IP literal needs a rule that names it; `*` does not."""
+    return not rule.host.wildcard or not is_address(host)
+
+
+def _on_host(entry: Tool, host: str) -> Iterator[Rule]:
+    return (rule for rule in entry.allow.on_host(host) if _names(rule, host))
+
+
+def _first_allow(entry: Tool, target: Target, segments: Segments, method: str) -> Rule | None:
+    for rule in entry.allow.on_path(target.host, segments):
+        if rule.covers(target, method) and _names(rule, target.host):
+            return rule
+    return None
+
+
+def _denied(rule: Rule, target: Target) -> Decision:
+    detail = f"{target.authority} matches the deny rule {rule.text}"
+    return Decision(rule, Refusal(Violation.DENIED, detail, rule.where))
+
+
+def _unknown_tool(tool: str) -> Decision:
+    detail = f"tool {tool} has no entry in the policy, so it is allowed nothing"
+    return Decision(refusal=Refusal(Violation.NOT_ALLOWED, detail))
+
+
+def _path(target: Target) -> str:
+    return shorten(target.path.partition("?")[0], 200)
+
+
+def _why_not(entry: Tool, tool: str, target: Target, segments: Segments, method: str) -> Refusal:
+    """Name the nearest miss, since that is the line that an operator wants to see."""
+
+    def refusal(detail: str, rule: Rule | None = None) -> Refusal:
+        return Refusal(Violation.NOT_ALLOWED, detail, rule.where if rule else entry.where)
+
+    host = join_authority(target.host)
+    for rule in entry.allow.on_path(target.host, segments):
+        if rule.methods and rule.covers(target, min(rule.methods)) and _names(rule, target.host):
+            allowed = ", ".join(sorted(rule.methods))
+            return refusal(f"method {method} is not allowed on {host} for tool {tool}; the rule allows {allowed}", rule)
+    near = list(islice(_on_host(entry, target.host), _NEAR_MISSES))
+    if rule_ := next((rule for rule in near if rule.covers_port(target.port)), None):
+        if rule_.scheme != target.scheme:
+            return refusal(f"{target.scheme} is not allowed on {host} for tool {tool}; use {rule_.scheme}", rule_)
+        return refusal(f"path {_path(target)} is not allowed on {host} for tool {tool}", rule_)
+    if near:
+        ports = ", ".join(map(str, sorted({port for rule in near for port in rule.ports or ()})))
+        return refusal(f"port {target.port} is not allowed on {host} for tool {tool}; it may use {ports}", near[0])
+    for rule in entry.allow.under(HostPattern(target.host, wildcard=True)):
+        return refusal(f"{host} is not allowed for tool {tool}: the wildcard {rule.host} leaves out the apex", rule)
+    if is_address(target.host):
+        return refusal(f"{host} is not allowed for tool {tool}: an IP address needs a rule that names it")
+    return refusal(f"{target.authority} is not allowed for tool {tool}")

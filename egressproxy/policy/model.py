@@ -1,0 +1,45 @@
+"""A loaded policy. It never changes: a reload makes a new one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from egressproxy.policy.rules import RuleSet
+from egressproxy.policy.sections.agents import Agents
+from egressproxy.policy.sections.alerts import Alerts
+from egressproxy.policy.sections.budgets import Budgets
+from egressproxy.policy.sections.checks import SiteCheck
+from egressproxy.policy.sections.dns import Dns
+from egressproxy.policy.sections.guard import Guard
+from egressproxy.policy.sections.isolate import Isolate
+from egressproxy.policy.sections.limits import Limits
+from egressproxy.policy.sections.packages import Packages
+from egressproxy.policy.sections.secrets import Secrets
+from egressproxy.policy.sections.tls import Tls
+from egressproxy.policy.sections.tools import Tools
+from egressproxy.policy.sections.trace import TraceSettings
+from egressproxy.policy.sections.upstream_proxy import UpstreamProxy
+from egressproxy.policy.source import Sources
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    path: Path
+    digest: str
+    """SHA-256 over the policy file and every file that it refers to."""
+    sources: Sources
+    audit: bool
+    tools: Tools
+    deny: RuleSet
+    dns: Dns
+    upstream_proxy: UpstreamProxy | None
+    tls: Tls
+    limits: Limits
+    checks: tuple[SiteCheck, ...]
+    packages: Packages
+    secrets: Secrets
+    budgets: Budgets
+    agents: Agents
+    isolate: Isolate
+    guard: Guard
+    alerts: Alerts
+    trace: TraceSettings

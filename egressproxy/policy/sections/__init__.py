@@ -1,0 +1,1 @@
+"""One module for each top-level key of the policy: a frozen dataclass and its `parse`."""

@@ -1,0 +1,26 @@
+"""`checks:` a site's own checks, as Python files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from egressproxy.policy.source import Node
+
+
+@dataclass(frozen=True)
+class SiteCheck:
+    path: Path
+    where: str
+    source: bytes
+    """The code that runs is the code that was digested and signed, not whatever the file holds later."""
+
+
+def parse(node: Node | None) -> tuple[SiteCheck, ...]:
+    found = []
+    for entry in node.sequence() if node else ():
+        check = SiteCheck(entry.path(), entry.where, entry.read_file())
+        try:
+            compile(check.source, str(check.path), "exec")
+        except (SyntaxError, ValueError) as error:
+            raise entry.error(f"{check.path} is not valid Python: {error}", "correct that file") from None
+        found.append(check)
+    return tuple(found)

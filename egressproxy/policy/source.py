@@ -1,0 +1,168 @@
+"""A policy file as a tree whose every node knows its file and line.
+
+Scalars stay text until a reader asks for a type, so `no`, `on` and `1.10` never change their meaning.
+"""
+
+import hashlib
+import os
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from egressproxy.errors import PolicyError
+from egressproxy.text import parse_duration, parse_size, printable
+
+MAX_FILE_BYTES = 16 * 1024 * 1024
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass
+class Sources:
+    """Every file that a policy was read from. They make up its digest, and a change to one reloads it."""
+
+    folder: Path
+    digests: dict[str, str] = field(default_factory=dict)
+    """SHA-256 by label: the path relative to the policy's folder, or `preset/NAME.yaml` for a preset."""
+    paths: dict[str, Path] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    """The YAML files alone."""
+
+    def label(self, path: Path) -> str:
+        return os.path.relpath(path, self.folder)
+
+    def read(self, path: Path, label: str) -> bytes:
+        self.paths[label] = path
+        # Without O_NONBLOCK, a FIFO in place of a file would hang the reader.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise OSError(0, "it is not a regular file")
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise OSError(0, f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        self.digests[label] = hashlib.sha256(data).hexdigest()
+        return data
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    label: str
+    sources: Sources
+
+
+@dataclass(slots=True)
+class Node:
+    document: Document
+    line: int
+    value: "str | list[Node] | dict[str, tuple[Node, Node]] | None"
+
+    @property
+    def where(self) -> str:
+        """The file and line, as records name a rule."""
+        return f"{self.document.label}:{self.line}"
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.value, dict)
+
+    @property
+    def is_sequence(self) -> bool:
+        return isinstance(self.value, list)
+
+    def error(self, problem: str, fix: str = "") -> PolicyError:
+        return PolicyError(str(self.document.path), self.line, printable(problem), printable(fix))
+
+    def items(self) -> "list[tuple[Node, Node]]":
+        """The keys and values of a mapping whose keys are the user's own."""
+        if self.value is None:
+            return []
+        if not isinstance(self.value, dict):
+            raise self.error(f"expected keys and values, found {self._described()}", "write `key: value` lines here")
+        return list(self.value.values())
+
+    def mapping(self, *known: str) -> "dict[str, Node]":
+        """The values of a mapping with fixed keys. An unknown key is an error; an empty value counts as absent."""
+        found = {}
+        for key, value in self.items():
+            name = key.text()
+            if name not in known:
+                raise key.error(f"unknown key {name!r}", suggest(name, known))
+            if value.value is not None:
+                found[name] = value
+        return found
+
+    def sequence(self) -> "list[Node]":
+        """The entries of a list. A single value stands for a list of one."""
+        if isinstance(self.value, dict):
+            raise self.error("expected a list, found keys and values", "start each entry with `- `")
+        if self.value is None:
+            return []
+        return self.value if isinstance(self.value, list) else [self]
+
+    def text(self) -> str:
+        if not isinstance(self.value, str) or not self.value.strip():
+            raise self.error(f"expected a single value, found {self._described()}", "write one, in quotes if needed")
+        return self.value.strip()
+
+    def convert[T](self, parse: Callable[[str], T], fix: str = "") -> T:
+        """The value through `parse`, whose ValueError becomes an error at this line."""
+        try:
+            return parse(self.text())
+        except ValueError as error:
+            raise self.error(str(error), fix) from None
+
+    def choice(self, *choices: str) -> str:
+        value = self.text().lower()
+        if value not in choices:
+            raise self.error(f"{self.text()!r} is not a choice here", suggest(value, choices))
+        return value
+
+    def boolean(self) -> bool:
+        if self.text().lower() not in _TRUTH:
+            raise self.error(f"{self.text()!r} is neither true nor false", "write true or false")
+        return _TRUTH[self.text().lower()]
+
+    def integer(self, minimum: int = 0) -> int:
+        digits = self.text().replace("_", "")
+        if not (digits.isascii() and digits.isdigit() and len(digits) < 19 and int(digits) >= minimum):
+            raise self.error(f"{self.text()!r} is not a whole number of {minimum} or more", "write digits only")
+        return int(digits)
+
+    def duration(self) -> float:
+        return self.convert(parse_duration, "write a number and a unit: s, m, h, d or w")
+
+    def size(self) -> int:
+        return self.convert(parse_size, "write a number and a unit")
+
+    def path(self) -> Path:
+        """A path relative to the file that names it."""
+        if "\0" in self.text():
+            raise self.error("a path cannot hold a NUL character", "remove it")
+        return Path(os.path.abspath(self.document.path.parent / os.path.expanduser(self.text())))
+
+    def read_file(self) -> bytes:
+        """The content of the named file, which becomes part of the policy: digested, signed and watched."""
+        path, sources = self.path(), self.document.sources
+        try:
+            return sources.read(path, sources.label(path))
+        except OSError as error:
+            raise self.error(f"cannot read {path}: {error.strerror}", "give a path relative to this file") from None
+
+    def _described(self) -> str:
+        if isinstance(self.value, str):
+            return repr(self.value[:60])
+        return "nothing" if self.value is None else "a list" if self.is_sequence else "keys and values"
+
+
+def suggest(typed: str, known: tuple[str, ...]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(typed.lower(), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(known)}"
+
+
+def error_at(sources: Sources, where: str, problem: str, fix: str = "") -> PolicyError:
+    """An error about something already parsed, of which only its `where` is left."""
+    label, _, line = where.rpartition(":")
+    return PolicyError(str(sources.paths.get(label, label)), int(line), problem, fix)

@@ -1,0 +1,106 @@
+"""State that every process and node sees: calls, revocations, budgets, approvals.
+
+Reads come from memory. A write is committed before it returns, and others see it at their next `sync`.
+The last write to a key wins, so a counter is kept as one key for each writer.
+"""
+
+import asyncio
+import json
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from egressproxy.errors import StoreError
+from egressproxy.store.backend import Backend, Entry
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2
+_PURGE_SECONDS = 60
+_TOMBSTONE_SECONDS = 86400
+
+Watcher = Callable[[str, Any], None]
+
+
+class Shared:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._spaces: defaultdict[str, dict[str, tuple[Any, float | None]]] = defaultdict(dict)
+        self._watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
+        self._version = 0
+        self._turn = asyncio.Lock()
+        self.synced_at = time.monotonic()
+
+    def get(self, space: str, key: str) -> Any:
+        """The value, which must not be changed in place, or None."""
+        found = self._spaces[space].get(key)
+        return found[0] if found and (found[1] is None or found[1] > time.time()) else None
+
+    def items(self, space: str) -> Iterator[tuple[str, Any]]:
+        now = time.time()
+        return ((k, value) for k, (value, end) in list(self._spaces[space].items()) if end is None or end > now)
+
+    def watch(self, space: str, watcher: Watcher) -> None:
+        """Call `watcher(key, value)` for each change, made here or elsewhere. A deletion has the value None."""
+        self._watchers[space].append(watcher)
+
+    async def put(self, space: str, key: str, value: Any, ttl: float | None = None) -> None:
+        await self.put_many(space, {key: value}, ttl)
+
+    async def put_many(self, space: str, values: Mapping[str, Any], ttl: float | None = None) -> None:
+        expires = None if ttl is None else time.time() + ttl
+        entries = [Entry(space, k, None if v is None else json.dumps(v), expires) for k, v in values.items()]
+        async with self._turn:
+            await self._backend.put(entries)
+            for entry in entries:
+                self._apply(entry)
+
+    async def delete(self, space: str, key: str) -> None:
+        await self.put(space, key, None, _TOMBSTONE_SECONDS)
+
+    async def sync(self) -> None:
+        """See every write that was committed before this call."""
+        async with self._turn:
+            self._version, entries = await self._backend.changes(self._version)
+            self.synced_at = time.monotonic()
+            for entry in entries:
+                self._apply(entry)
+
+    async def follow(self) -> None:
+        """Keep in step until cancelled."""
+        purged = time.monotonic()
+        failing = False
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                await self.sync()
+                if time.monotonic() - purged > _PURGE_SECONDS:
+                    purged = time.monotonic()
+                    await self._purge()
+                failing = False
+            except StoreError as error:
+                if not failing:
+                    log.error("%s", error)
+                failing = True
+
+    async def _purge(self) -> None:
+        now = time.time()
+        for space in self._spaces.values():
+            for key in [key for key, (_, end) in space.items() if end is not None and end < now]:
+                del space[key]
+        await self._backend.purge(now)
+
+    def _apply(self, entry: Entry) -> None:
+        space = self._spaces[entry.space]
+        value = None if entry.value is None else json.loads(entry.value)
+        before = space.pop(entry.key, (None, None))[0]
+        if value is not None:
+            space[entry.key] = value, entry.expires
+        if value != before:
+            for watcher in self._watchers[entry.space]:
+                try:
+                    watcher(entry.key, value)
+                except Exception:
+                    log.exception("A watcher of %s failed", entry.space)

@@ -1,0 +1,161 @@
+"""The default store: one SQLite file in WAL mode, shared by every process that uses the state folder.
+
+A file that is damaged, foreign or newer is never written to.
+"""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from egressproxy.errors import StoreError
+from egressproxy.files import locked
+from egressproxy.store.backend import Entry, Event
+
+if TYPE_CHECKING:
+    import aiosqlite
+
+SCHEMA_VERSION = 1
+APPLICATION_ID = 0x45475058
+_BUSY_SECONDS = 10
+_SCHEMA = """
+CREATE TABLE events (
+    seq INTEGER PRIMARY KEY, writer TEXT NOT NULL, n INTEGER NOT NULL, type TEXT NOT NULL, ref TEXT NOT NULL,
+    time TEXT NOT NULL, session TEXT, call_id TEXT, tool TEXT, host TEXT, verdict TEXT, violation_type TEXT,
+    body TEXT NOT NULL, hash TEXT NOT NULL
+);
+CREATE INDEX events_ref ON events (ref, type);
+CREATE INDEX events_call ON events (call_id) WHERE call_id IS NOT NULL;
+CREATE INDEX events_session ON events (session) WHERE session IS NOT NULL;
+CREATE INDEX events_refused ON events (tool, host, violation_type, verdict, time, call_id, session, ref)
+    WHERE verdict <> 'allow';
+CREATE INDEX events_other ON events (type) WHERE type NOT IN ('verdict', 'outcome');
+CREATE TABLE shared (
+    version INTEGER PRIMARY KEY AUTOINCREMENT, space TEXT NOT NULL, key TEXT NOT NULL, value TEXT, expires REAL,
+    UNIQUE (space, key)
+);
+"""
+
+
+def _failure(path: Path, action: str, error: Exception) -> StoreError:
+    name = getattr(error, "sqlite_errorname", "")
+    advice = "Check that the state folder is yours and its disk has room."
+    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        advice = "It is damaged and was left as it is. Keep it as evidence, and move it away to start a new one."
+    return StoreError(f"Cannot {action} the trace {path}: {error}. {advice}")
+
+
+def _connect_read_only(path: Path) -> sqlite3.Connection | None:
+    """None while the file is missing or has no schema yet."""
+    if not path.exists():
+        return None
+    uri = f"{path.absolute().as_uri()}?mode=ro"
+    database = sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, check_same_thread=False)
+    try:
+        application, version, objects = database.execute(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if not (application or objects):
+            database.close()
+            return None
+        if application != APPLICATION_ID:
+            raise StoreError(f"{path} is not an egressproxy trace and was left as it is. Move it away.")
+        if version > SCHEMA_VERSION:
+            raise StoreError(
+                f"The trace {path} has format {version}, newer than this release reads ({SCHEMA_VERSION}), "
+                "and was left as it is. Upgrade egressproxy."
+            )
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def _create(path: Path) -> None:
+    with locked(path.with_suffix(".lock")):
+        if existing := _connect_read_only(path):
+            existing.close()
+            return
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+        with closing(sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)) as database:
+            database.executescript(
+                f"PRAGMA journal_mode = WAL; BEGIN; {_SCHEMA}"
+                f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;"
+            )
+
+
+class SqliteSource:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._database: sqlite3.Connection | None = None
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[tuple[Any, ...]]:
+        try:
+            self._database = self._database or _connect_read_only(self._path)
+            if self._database:
+                # Not `yield from`, which would close the cursor when the connection may be gone already.
+                for row in self._database.execute(sql, parameters):  # noqa: UP028
+                    yield row
+        except (sqlite3.Error, OSError) as error:
+            raise _failure(self._path, "read", error) from error
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+
+
+class SqliteBackend:
+    def __init__(self, path: Path, database: "aiosqlite.Connection") -> None:
+        self._path = path
+        self._database = database
+
+    @classmethod
+    async def open(cls, path: Path) -> "SqliteBackend":
+        import aiosqlite
+
+        try:
+            _create(path)
+            database = await aiosqlite.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
+        except (sqlite3.Error, OSError) as error:
+            raise _failure(path, "open", error) from error
+        backend = cls(path, database)
+        try:
+            # A commit survives the death of the process; only a power cut can lose the last ones.
+            await backend._run("PRAGMA synchronous = NORMAL")
+        except StoreError:
+            await backend.close()
+            raise
+        return backend
+
+    async def append(self, events: Sequence[Event]) -> None:
+        await self._insert(f"INSERT INTO events ({', '.join(Event._fields)})", events)
+
+    async def put(self, entries: Sequence[Entry]) -> None:
+        for start in range(0, len(entries), 1000):
+            await self._insert("INSERT OR REPLACE INTO shared (space, key, value, expires)", entries[start:][:1000])
+
+    async def changes(self, since: int) -> tuple[int, list[Entry]]:
+        query = "SELECT version, space, key, value, expires FROM shared WHERE version > ? ORDER BY version"
+        rows = await self._run(query, (since,))
+        return (rows[-1][0] if rows else since), [Entry(*row[1:]) for row in rows]
+
+    async def purge(self, now: float) -> None:
+        await self._run("DELETE FROM shared WHERE expires < ?", (now,))
+
+    async def close(self) -> None:
+        await self._database.close()
+
+    async def _insert(self, head: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        # One statement is one transaction and one trip to the database thread.
+        marks = f"({','.join('?' * len(rows[0]))})"
+        await self._run(f"{head} VALUES {','.join([marks] * len(rows))}", tuple(chain.from_iterable(rows)))
+
+    async def _run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        try:
+            return list(await self._database.execute_fetchall(sql, parameters))
+        except sqlite3.Error as error:
+            raise _failure(self._path, "write", error) from error

@@ -1,0 +1,38 @@
+"""The hash chain. Each writer (one for each start of a process) has its own, so writers never wait on each other.
+
+    hash(n) = SHA-256(hash(n - 1) || SHA-256(body)), with hash(0) = 32 zero bytes
+
+Chaining the body's digest lets a bundle prove its records while it withholds the others.
+"""
+
+import json
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from egressproxy.store.backend import Event
+from egressproxy.trace.record import FORMAT
+
+GENESIS = "00" * 32
+_INDEXED = ("session", "call_id", "tool", "host", "verdict", "violation_type")
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
+
+
+class Head(NamedTuple):
+    writer: str
+    n: int = 0
+    hash: str = GENESIS
+
+
+def link(previous: str, body_digest: bytes) -> str:
+    return sha256(bytes.fromhex(previous) + body_digest).hexdigest()
+
+
+def columns(body: dict[str, Any]) -> tuple[Any, ...]:
+    """The columns that precede `body` in an Event."""
+    return (body["writer"], body["n"], body["type"], body["ref"], body["time"], *map(body["data"].get, _INDEXED))
+
+
+def extend(head: Head, type_: str, ref: str, time: str, data: dict[str, Any]) -> Event:
+    body = {"v": FORMAT, "writer": head.writer, "n": head.n + 1, "type": type_, "ref": ref, "time": time, "data": data}
+    text = _encode(body)
+    return Event._make((*columns(body), text, link(head.hash, sha256(text.encode()).digest())))

@@ -1,0 +1,205 @@
+"""Writing the trace, with group commit.
+
+Everything passes through the redactor here, so no caller can store a secret by forgetting to.
+"""
+
+import asyncio
+import logging
+import os
+import re
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+from egressproxy.errors import StoreError
+from egressproxy.secrets.redact import Redactor
+from egressproxy.state import State
+from egressproxy.store import open_backend
+from egressproxy.store.backend import Backend
+from egressproxy.store.shared import Shared
+from egressproxy.text import shorten, timestamp
+from egressproxy.trace.chain import Head, extend
+from egressproxy.trace.record import Record, new_id
+
+log = logging.getLogger(__name__)
+
+_BATCH = 512
+_OUTCOME_DELAY = 0.02
+_RETRY_DELAY = 1.0
+_MAX_WAITING = 20_000
+_MAX_TEXT = 8192
+_MAX_HEADERS, _MAX_HEADER = 100, 1024
+_URLS = frozenset({"url", "rerouted_to"})
+_HEADERS = frozenset({"headers", "response_headers"})
+_TEXTS = frozenset({"host", "method", "detail", "error", "summary", "notes", "package", "files"})
+_NAMES = frozenset({"session", "call_id", "tool", "host"})
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+class _Pending(NamedTuple):
+    type: str
+    ref: str
+    time: str
+    data: dict[str, Any]
+    committed: "asyncio.Future[None] | None"
+
+
+class Trace:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._queue: deque[_Pending] = deque()
+        self._flusher: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._listeners: list[Callable[[Record], None]] = []
+        self.redactor = Redactor()
+        self.head = Head(os.urandom(8).hex())
+        """The last event that this writer committed."""
+        self.failure: StoreError | None = None
+        """Why the latest commit failed, until one succeeds."""
+
+    def listen(self, listener: Callable[[Record], None]) -> None:
+        """Call `listener` with each record of this process once it is complete: redacted, without empty fields."""
+        self._listeners.append(listener)
+
+    async def verdict(self, fields: Record) -> Record:
+        """Commit a record's verdict, or raise StoreError. With `duration_ms` set it is complete and has no outcome."""
+        record = self._clean(fields)
+        ref, time = record.pop("id", None) or new_id(), record.pop("time", None) or timestamp()
+        await self._add("verdict", ref, time, record)
+        record = {"id": ref, "time": time} | record
+        if "duration_ms" in record:
+            self._announce(record)
+        return record
+
+    def outcome(self, verdict: Record, fields: Record) -> None:
+        """Queue the outcome of a record that `verdict` returned. It is committed within a few milliseconds."""
+        data = self._clean(fields)
+        if "verdict" in data:
+            # The index of refusals is on this event, so it needs the columns that refusals are filtered by.
+            data |= {name: verdict[name] for name in _NAMES if name in verdict}
+        if len(self._queue) < _MAX_WAITING:
+            self._queue.append(_Pending("outcome", verdict["id"], timestamp(), data, None))
+            self._flush_later(_OUTCOME_DELAY)
+        self._announce(verdict | data)
+
+    async def record(self, kind: str, verdict: str = "allow", **fields: Any) -> Record:
+        """Commit a record that is complete at once, such as a `dns`, `guard` or `admin` one."""
+        return await self.verdict({"kind": kind, "verdict": verdict, "attribution": "none", "duration_ms": 0} | fields)
+
+    async def event(self, type_: str, ref: str, data: dict[str, Any]) -> None:
+        """Commit an event that is not part of a record: a call, a policy, a checkpoint."""
+        await self._add(type_, ref, timestamp(), self._clean(data))
+
+    async def flush(self) -> None:
+        if self._queue:
+            self._flush_now()
+        if self._flusher:
+            await asyncio.shield(self._flusher)
+
+    async def close(self) -> None:
+        await self.flush()
+        if self._timer:
+            self._timer.cancel()
+
+    def _clean(self, fields: Record) -> Record:
+        redactor, clean = self.redactor, {}
+        for name, value in fields.items():
+            if value is None:
+                continue
+            if name in _URLS:
+                value = shorten(redactor.url(value), _MAX_TEXT)
+            elif name in _HEADERS:
+                pairs = redactor.headers(value[:_MAX_HEADERS])
+                value = [[key[:_MAX_HEADER], text[:_MAX_HEADER]] for key, text in pairs]
+            elif name in _TEXTS:
+                value = self._redacted(value, cut=name != "files")
+            if name in _NAMES and not value.isprintable():
+                value = _UNSTORABLE.sub("\ufffd", value)
+            clean[name] = value
+        return clean
+
+    def _redacted(self, value: Any, cut: bool) -> Any:
+        if isinstance(value, str):
+            text = self.redactor.text(value)
+            return shorten(text, _MAX_TEXT) if cut else text
+        if isinstance(value, dict):
+            return {key: self._redacted(item, cut) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._redacted(item, cut) for item in value]
+        return value
+
+    def _add(self, type_: str, ref: str, time: str, data: dict[str, Any]) -> "asyncio.Future[None]":
+        committed = asyncio.get_running_loop().create_future()
+        self._queue.append(_Pending(type_, ref, time, data, committed))
+        self._flush_now()
+        return committed
+
+    def _announce(self, record: Record) -> None:
+        for listener in self._listeners:
+            try:
+                listener(record)
+            except Exception:
+                log.exception("A listener of the trace failed")
+
+    def _flush_now(self) -> None:
+        if self._flusher is None:
+            self._flusher = asyncio.create_task(self._drain())
+
+    def _flush_later(self, delay: float) -> None:
+        def due() -> None:
+            self._timer = None
+            self._flush_now()
+
+        self._timer = self._timer or asyncio.get_running_loop().call_later(delay, due)
+
+    async def _drain(self) -> None:
+        try:
+            while self._queue:
+                batch = [self._queue.popleft() for _ in range(min(_BATCH, len(self._queue)))]
+                try:
+                    await self._commit(batch)
+                except Exception as error:
+                    self._fail(batch, error)
+                    return
+                self.failure = None
+                for pending in batch:
+                    if pending.committed and not pending.committed.done():
+                        pending.committed.set_result(None)
+        finally:
+            self._flusher = None
+
+    async def _commit(self, batch: list[_Pending]) -> None:
+        head, events = self.head, []
+        for pending in batch:
+            event = extend(head, *pending[:4])
+            events.append(event)
+            head = Head(head.writer, event.n, event.hash)
+        await self._backend.append(events)
+        self.head = head
+
+    def _fail(self, batch: list[_Pending], error: Exception) -> None:
+        """Whoever waits is told, and so refuses its request. Outcomes, which nobody waits for, are tried again."""
+        if self.failure is None:
+            log.error("%s Requests are refused until it can be written.", error)
+        self.failure = error if isinstance(error, StoreError) else StoreError(f"Cannot write the trace: {error!r}.")
+        waiting = [*batch, *self._queue]
+        self._queue = deque(p for p in waiting if p.committed is None and isinstance(error, StoreError))
+        for pending in waiting:
+            if pending.committed and not pending.committed.done():
+                pending.committed.set_exception(StoreError(str(self.failure)))
+        if self._queue:
+            self._flush_later(_RETRY_DELAY)
+
+
+@asynccontextmanager
+async def open_store(state: State) -> AsyncIterator[tuple[Trace, Shared]]:
+    """For the daemon, and for any command that records or changes something. Running proxies see its changes."""
+    backend = await open_backend(state)
+    trace, shared = Trace(backend), Shared(backend)
+    try:
+        await shared.sync()
+        yield trace, shared
+    finally:
+        await trace.close()
+        await backend.close()
