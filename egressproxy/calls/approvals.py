@@ -1,0 +1,108 @@
+"""Temporary approvals: an allow rule, or one change to a protected file, for one tool until a set time.
+
+With policy keys, only an approval that one of them signed counts. The signature covers the expiry, so a longer life
+in the store adds nothing.
+"""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from egressproxy import signing
+from egressproxy.policy.names import Target
+from egressproxy.policy.suggest import RuleSpec
+from egressproxy.store.shared import Shared
+
+FORMAT = 1
+_SPACE, _CLAIMS = "approvals", "approval_claims"
+_PURPOSE = "approval"
+
+
+@dataclass(frozen=True)
+class Approval:
+    tool: str
+    expires: float
+    by: str
+    rule: str | dict[str, Any] | None = None
+    path: str | None = None
+    digest: str | None = None
+    one_call: bool = False
+    call_id: str | None = None
+    """With `one_call`, that call; if None, the first call of `session` that uses the approval."""
+    session: str | None = None
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    @property
+    def spec(self) -> RuleSpec:
+        return RuleSpec.from_data(self.rule)
+
+    @property
+    def what(self) -> str:
+        return self.spec.yaml if self.rule else f"one change to {self.path}"
+
+    @property
+    def whom(self) -> str:
+        if not self.one_call:
+            return f"tool {self.tool}"
+        if self.call_id:
+            return f"{self.tool} call {self.call_id}"
+        return f"the next {self.tool} call" + (f" of session {self.session}" if self.session else "")
+
+
+class Approvals:
+    def __init__(self, shared: Shared, keys: Sequence[signing.PublicKey] = ()) -> None:
+        self._shared, self._keys = shared, keys
+
+    def all(self) -> list[Approval]:
+        return list(self._valid())
+
+    def write(self, session: str | None, path: str, digest: str) -> Approval | None:
+        return next(self._valid(session=session, path=path, digest=digest), None)
+
+    def covering(self, tool: str, target: Target, method: str) -> list[Approval]:
+        """Those that fit a request, whichever call they are for. Ones that a request would use up come last."""
+        fitting = (one for one in self._valid(tool=tool) if one.rule and one.spec.admits(target, method))
+        return sorted(fitting, key=lambda one: one.one_call and not one.call_id)
+
+    async def is_for(self, approval: Approval, call_id: str | None, session: str | None) -> bool:
+        """Whether this call may use `approval`. One that waits for the next call becomes this call's."""
+        if not approval.one_call:
+            return True
+        if not call_id or session != approval.session:
+            return False
+        if approval.call_id:
+            return call_id == approval.call_id
+        if not self._claims(approval):
+            # Each contender writes a key of its own, and the store's order of writes picks one for all workers.
+            key = f"{approval.id}/{os.urandom(8).hex()}"
+            await self._shared.put(_CLAIMS, key, call_id, approval.expires - time.time())
+        await self._shared.sync()
+        return self._claims(approval)[:1] == [call_id]
+
+    async def grant(self, approval: Approval, key: signing.PrivateKey | None) -> None:
+        payload = {"version": FORMAT, **asdict(approval)}
+        value = signing.seal(key, _PURPOSE, payload) if key else {"payload": payload}
+        await self._shared.put(_SPACE, approval.id, value, approval.expires - time.time())
+
+    async def withdraw(self, approval: Approval) -> None:
+        await self._shared.delete(_SPACE, approval.id)
+
+    def _claims(self, approval: Approval) -> list[str]:
+        return [call for key, call in self._shared.items(_CLAIMS) if key.startswith(f"{approval.id}/")]
+
+    def _valid(self, **wanted: str | None) -> Iterator[Approval]:
+        for _, value in self._shared.items(_SPACE):
+            payload = value["payload"]
+            # A newer format may hold a condition that this release would overlook.
+            if payload["version"] != FORMAT or payload["expires"] <= time.time():
+                continue
+            if all(payload[name] == expected for name, expected in wanted.items()) and self._trusted(value):
+                yield Approval(**{one.name: payload[one.name] for one in fields(Approval)})
+
+    def _trusted(self, value: dict[str, Any]) -> bool:
+        try:
+            return not self._keys or bool(signing.unseal(value, _PURPOSE, self._keys))
+        except signing.BadSignature:
+            return False

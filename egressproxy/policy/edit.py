@@ -1,0 +1,162 @@
+"""Adds a rule to a policy file and leaves every other byte as its author wrote it.
+
+The rule is spliced into the text, since a YAML round trip changes indentation and quoting. The result is parsed
+again and must equal the old policy plus that one rule, so a layout that the splice misjudges is refused, never saved.
+"""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from egressproxy.errors import EgressError
+from egressproxy.files import encoding_of
+from egressproxy.policy.suggest import RuleSpec, flow
+
+_SPACES = str.maketrans("\u00a0\u202f", "  ")
+
+
+def with_rule(source: bytes, tool: str, rule: RuleSpec, *, note: str = "", inherit: str | None = None) -> bytes:
+    """The file `source` with `rule` at the end of `tool`'s allow list, in the file's own encoding and line ends.
+
+    `inherit` names the glob entry that governs `tool` today. The new exact entry will override it, so it starts as a
+    copy: the tool loses nothing, and the glob's other tools gain nothing.
+    """
+    encoding = _exact_encoding(source)
+    try:
+        text = source.decode(encoding)
+        expected = _plain(text)
+        tools = expected["tools"] = expected.get("tools") or {}
+        document = _Document(text, note)
+        if tool in tools or inherit is None:
+            entry = tools[tool] = tools.get(tool) or {}
+            entry["allow"] = [*_allowed(entry), rule.data]
+            edited = document.add(["tools", tool, "allow"], [rule.data])
+        else:
+            glob = tools[inherit] or {}
+            entry = tools[tool] = {key: value for key, value in glob.items() if key != "allow"}
+            entry["allow"] = [*_allowed(glob), rule.data]
+            edited = document.add(["tools", tool], entry, heading=f"overrides {flow(inherit)}, so starts as its copy")
+        if _plain(edited) == expected:
+            return edited.encode(encoding)
+    except (yaml.YAMLError, ValueError, KeyError):
+        pass  # The advice is the same as for a splice that changed too much.
+    raise EgressError(
+        f"the rule cannot be added safely to this policy file (does the entry of {flow(tool)} use a YAML anchor?). "
+        f"Add this line to its allow list by hand: - {rule.yaml}"
+    )
+
+
+def without(text: str, *keys: str) -> str:
+    """A policy's text less some top-level keys, with the comments of all the others."""
+    data = {key: value for key, value in _plain(text).items() if key not in keys}
+    kept = text if text.endswith("\n") else text + "\n"
+    for key, value in reversed(_compose(kept).value):
+        if key.value in keys:
+            kept = kept[: key.start_mark.index] + kept[kept.index("\n", _end(value) - 1) + 1 :]
+    # A file in flow style, or one whose anchors were in the removed part, cannot be cut by lines.
+    with suppress(yaml.YAMLError):
+        if (_plain(f"{kept}\n{keys[0]}: 0") or {}) == {**data, keys[0]: 0}:
+            return kept
+    return yaml.safe_dump(data, sort_keys=False)
+
+
+def _exact_encoding(source: bytes) -> str:
+    """A codec that leaves the byte order, and its mark, as they are."""
+    encoding = encoding_of(source).removesuffix("-sig")
+    return encoding + ("-le" if source[0] == 0xFF else "-be") if encoding in ("utf-16", "utf-32") else encoding
+
+
+def _allowed(entry: dict[str, Any]) -> list[Any]:
+    rules = entry.get("allow") or []
+    return rules if isinstance(rules, list) else [rules]
+
+
+def _compose(text: str) -> MappingNode:
+    root: MappingNode = yaml.compose(text.translate(_SPACES), Loader=yaml.SafeLoader)
+    return root
+
+
+def _plain(text: str) -> Any:
+    """The document with aliases expanded, so that a change to one entry does not show in its twin."""
+    return json.loads(json.dumps(yaml.safe_load(text.translate(_SPACES)), default=str))
+
+
+class _Document:
+    def __init__(self, text: str, note: str) -> None:
+        self._newline = "\r\n" if "\r\n" in text else "\n"
+        self._text = text if text.endswith("\n") else text + self._newline
+        self._note = f"  # {' '.join(note.split())}" if note else ""
+        self._root = _compose(self._text)
+        self._step = next((step for key, value in self._root.value if (step := _indent_of(key, value))), 2)
+
+    def add(self, path: list[str], value: Any, heading: str = "") -> str:
+        """Walks `path` as far as it exists and writes the rest there. An existing list is extended by `value`."""
+        parent, node, key, rest = self._root, self._root, None, path
+        while rest and isinstance(node, MappingNode) and (pair := _find(node, rest[0])):
+            parent, (key, node), rest = node, pair, rest[1:]
+        for name in reversed(rest):
+            value = {name: value}
+        if isinstance(node, ScalarNode) or not node.value:
+            assert key is not None
+            return self._fill(parent, key, node, value, heading)
+        if node.flow_style:
+            return self._splice(_end(node.value[-1]), ", " + flow(value)[1:-1])
+        if isinstance(node, SequenceNode):
+            dash = self._text.rindex("-", 0, node.value[-1].start_mark.index)
+            column = dash - self._text.rfind("\n", 0, dash) - 1
+        else:
+            column = node.value[0][0].start_mark.column
+        return self._below(_end(node), self._block(value, column, heading))
+
+    def _fill(self, parent: MappingNode, key: Node, empty: Node, value: Any, heading: str) -> str:
+        """Replaces a null, `[]`, `{}`, or the single value that stands for a list of one."""
+        start, end = empty.start_mark.index, empty.end_mark.index
+        if empty.tag.endswith(":str"):
+            value = [empty.value, *value]
+        before, after = self._text[:start].rstrip(" "), self._text[end:]
+        if parent.flow_style:
+            return f"{before} {flow(value)}{after}"
+        self._text = before + after
+        return self._below(len(before), self._block(value, key.start_mark.column + self._step, heading))
+
+    def _block(self, value: Any, column: int, heading: str = "") -> list[str]:
+        pad = " " * column
+        if isinstance(value, list):
+            return [f"{pad}- {flow(item)}" for item in value]
+        lines = [f"{pad}# {heading}"] if heading else []
+        for name, item in value.items():
+            if isinstance(item, dict) or name == "allow":
+                lines += [f"{pad}{flow(name)}:", *self._block(item, column + self._step)]
+            else:
+                lines.append(f"{pad}{flow(name)}: {flow(item)}")
+        return lines
+
+    def _below(self, index: int, lines: list[str]) -> str:
+        """Inserts after the line that holds `index`, so that line keeps its trailing comment."""
+        added = self._newline.join(lines) + self._note + self._newline
+        return self._splice(self._text.index("\n", index - 1) + 1, added)
+
+    def _splice(self, index: int, added: str) -> str:
+        return self._text[:index] + added + self._text[index:]
+
+
+def _find(mapping: MappingNode, name: str) -> tuple[Any, Any] | None:
+    return next(((key, value) for key, value in mapping.value if key.value == name), None)
+
+
+def _indent_of(key: Node, value: Node) -> int:
+    if isinstance(value, MappingNode) and not value.flow_style:
+        return int(value.value[0][0].start_mark.column - key.start_mark.column)
+    return 0
+
+
+def _end(node: Any) -> int:
+    """Where a node's own text ends. A block's end mark lies past the comments that follow it."""
+    if isinstance(node, tuple):
+        return _end(node[1])
+    if isinstance(node, ScalarNode) or node.flow_style:
+        return int(node.end_mark.index)
+    return _end(node.value[-1])

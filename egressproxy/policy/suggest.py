@@ -1,0 +1,217 @@
+"""From a refused request to the rules that would admit it, narrowest first. Pure.
+
+A request is the agent's text, so it must not choose how wide its rule is: a path segment that could read as `*`, `$`
+or `..` ends the prefix, and every rule is checked against the requests before it is offered.
+
+What this module produces is for operators. It never goes into a response or a hook's output.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from egressproxy.errors import EgressError, PolicyError
+from egressproxy.policy.addresses import classify
+from egressproxy.policy.names import BadName, Target, canonical_host, is_address, join_authority
+from egressproxy.policy.paths import readings
+from egressproxy.policy.rules import METHODS, WEB_PORTS, Rule, RuleSet, parse_rule
+from egressproxy.policy.source import Document, Sources
+from egressproxy.policy.syntax import parse_document
+from egressproxy.refusal import Violation
+
+_BARE = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]*")
+_KEYWORDS = frozenset({"y", "n", "yes", "no", "on", "off", "true", "false", "null"})
+_SEGMENT = re.compile(r"(?:[A-Za-z0-9._~@+=,:!()-]|%[0-9A-Fa-f]{2}){1,200}")
+_TRICKY = re.compile(r"[*;#\\\0]|(?:^|/)\.{0,2}(?:/|\Z)")
+_MAX_SEGMENTS = 16
+# A name becomes a key of `tools`, where glob characters would reach other tools. An MCP server's name is the exception.
+_TOOL = re.compile(r"[^*?\[\s]+|mcp__[^*?\[\s]+__\*")
+
+
+@dataclass(frozen=True)
+class RuleSpec:
+    """An allow rule as it would be written."""
+
+    destination: str
+    methods: tuple[str, ...] = ()
+    tunnel: bool = False
+    secrets: str | None = None
+
+    @classmethod
+    def from_data(cls, data: Any) -> "RuleSpec":
+        """The checked rule for the JSON form of a policy entry."""
+        rule = _compiled(json.dumps(data)).rules[0]
+        return cls(rule.text, tuple(sorted(rule.methods or ())), rule.tunnel, rule.secrets)
+
+    @property
+    def data(self) -> str | dict[str, Any]:
+        options = {"methods": list(self.methods), "tunnel": self.tunnel, "secrets": self.secrets}
+        given = {name: value for name, value in options.items() if value}
+        return (
+            {"url" if "://" in self.destination else "host": self.destination, **given} if given else self.destination
+        )
+
+    @property
+    def yaml(self) -> str:
+        return flow(self.data)
+
+    @property
+    def rule(self) -> Rule:
+        return self._rules.rules[0]
+
+    @property
+    def _rules(self) -> RuleSet:
+        return _compiled(json.dumps(self.data))
+
+    def admits(self, target: Target, method: str) -> bool:
+        rule, rules = self.rule, self._rules
+        if rule.host.wildcard and is_address(target.host):
+            return False
+        if target.scheme == "tcp":
+            return rule.tunnel and rule.host.matches(target.host) and rule.covers_port(target.port)
+        return rule.covers(target, method) and all(any(rules.on_path(target.host, p)) for p in readings(target.path))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What a record asked of the rules."""
+
+    tool: str
+    target: Target
+    method: str
+    host_only: bool = False
+    """A DNS question, or a CONNECT that no request followed."""
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "Attempt | None":
+        tool, host, port, kind = record.get("tool"), record.get("host"), record.get("port"), record.get("kind")
+        if not tool or not host or kind not in ("http", "tunnel", "dns"):
+            return None
+        url, method = record.get("url") or "", record.get("method") or "CONNECT"
+        try:
+            if kind == "http" and method != "CONNECT" and url:
+                return cls(tool, Target.from_url(url), method)
+            return cls(tool, Target("tcp", canonical_host(host), port or 443, ""), "CONNECT", kind != "tunnel")
+        except BadName:
+            return None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no rule is offered for this, although one could be written by hand."""
+        if is_address(self.target.host) and classify(self.target.host) != "public":
+            return "a rule that names a private address would open it"
+        if not (_TOOL.fullmatch(self.tool) and self.tool.isprintable()):
+            return "the tool's name would match other tools"
+        return None
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    tool: str
+    rule: RuleSpec
+    label: str
+
+    @property
+    def command(self) -> str:
+        methods = [word for method in self.rule.methods for word in ("--method", method)]
+        tunnel = ["--tunnel"] if self.rule.tunnel else []
+        end = ["--"] if self.rule.destination.startswith("-") else []
+        return shlex.join(["egressproxy", "allow", "--tool", self.tool, *methods, *tunnel, *end, self.rule.destination])
+
+
+def narrowest(record: Mapping[str, Any]) -> Suggestion | None:
+    """None when an allow rule is not what the request lacked."""
+    return next(iter(suggestions([record])), None)
+
+
+def suggestions(records: Iterable[Mapping[str, Any]]) -> list[Suggestion]:
+    """The rules that admit the first refusal and every later one of the same tool, host and port."""
+    refused = (Attempt.of(record) for record in records if lacked_a_rule(record))
+    attempts = [attempt for attempt in refused if attempt and not attempt.obstacle]
+    if not attempts:
+        return []
+    first = attempts[0]
+    place = (first.tool, first.target.host, first.target.port)
+    return ladder([one for one in attempts if (one.tool, one.target.host, one.target.port) == place])
+
+
+def lacked_a_rule(record: Mapping[str, Any]) -> bool:
+    violation = record.get("violation_type")
+    return violation == Violation.NOT_ALLOWED or (
+        violation == Violation.PROTOCOL_NOT_ALLOWED and record.get("kind") == "tunnel"
+    )
+
+
+def ladder(attempts: Sequence[Attempt]) -> list[Suggestion]:
+    """Ever wider rules for attempts that share a tool, a host and a port."""
+    tool, target = attempts[0].tool, attempts[0].target
+    endpoint = join_authority(target.host, target.port)
+    requests = [one for one in attempts if not one.host_only]
+    if any(one.target.scheme == "tcp" for one in requests):
+        return [Suggestion(tool, RuleSpec(endpoint, tunnel=True), "An uninspected tunnel")]
+    rungs: dict[RuleSpec, str] = {}
+    if requests:
+        origin = f"{requests[0].target.scheme}://{requests[0].target.authority}"
+        methods = named_methods({one.method for one in requests})
+        paths = {plain_path(one.target.path) for one in requests}
+        shared = tuple(commonprefix([segments for segments, _ in paths]))
+        if paths == {(shared, True)}:
+            rungs[RuleSpec(url_pattern(origin, shared, exact=True), methods)] = "This URL"
+            shared = shared[:-1]
+        if shared:
+            rungs[RuleSpec(url_pattern(origin, shared), methods)] = "This folder"
+        if methods:
+            rungs[RuleSpec(url_pattern(origin, ()), methods)] = f"Any {', '.join(methods)} here"
+    rungs[RuleSpec(join_authority(target.host) if target.port in WEB_PORTS else endpoint)] = "The whole host"
+    fitting = (spec for spec in rungs if all(spec.admits(one.target, one.method) for one in requests))
+    return [Suggestion(tool, spec, rungs[spec]) for spec in fitting]
+
+
+def named_methods(methods: set[str]) -> tuple[str, ...]:
+    """Empty, which admits all, when one of them cannot be written in a rule."""
+    return tuple(sorted(methods)) if methods <= set(METHODS) else ()
+
+
+def plain_path(path: str) -> tuple[tuple[str, ...], bool]:
+    """The leading segments that mean in a rule what they mean in the request, and whether that is all of them."""
+    segments = path.partition("?")[0].removesuffix("/").split("/")[1:]
+    if any(".." in unquote(unquote(segment)).replace("\\", "/").replace(";", "/").split("/") for segment in segments):
+        return (), False
+    plain = tuple(takewhile(_is_plain, segments[:_MAX_SEGMENTS]))
+    return plain, len(plain) == len(segments)
+
+
+def url_pattern(origin: str, segments: Sequence[str], *, exact: bool = False) -> str:
+    return f"{origin}/{'/'.join(segments)}{'$' if exact else '/' if segments else ''}"
+
+
+def flow(value: Any) -> str:
+    """A value as one line of YAML."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(flow, value)) + "]"
+    if isinstance(value, str) and _BARE.fullmatch(value) and value.lower() not in _KEYWORDS:
+        return value
+    return json.dumps(value, ensure_ascii=not str(value).isprintable())
+
+
+def _is_plain(segment: str) -> bool:
+    return bool(_SEGMENT.fullmatch(segment)) and not _TRICKY.search(unquote(unquote(segment)))
+
+
+@lru_cache(maxsize=512)
+def _compiled(text: str) -> RuleSet:
+    document = Document(Path("approval"), "approval", Sources(Path()))
+    try:
+        return RuleSet([parse_rule(parse_document(document, text.encode()))])
+    except PolicyError as error:
+        raise EgressError(f"This is not a rule: {error.problem}. {error.fix.capitalize()}".strip()) from None
