@@ -7,17 +7,18 @@ Work is linear in the input: when an allowance runs out the result says `unscann
 import functools
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from egressproxy.policy.credential_kinds import KINDS, REGISTERED, Kind
 from egressproxy.secrets import lookalikes
 from egressproxy.secrets.encodings import Encoding, encodings, run_end
 from egressproxy.secrets.engine import Pattern, PatternSet, literal
-from egressproxy.secrets.kinds import KINDS, REGISTERED, Kind
 
 MAX_DEPTH = 4
+TOO_MUCH = "too much encoded data"
 _MAX_INFLATED = 4 << 20
-GZIP = Pattern(r"\x1f\x8b\x08[\x00-\x1f]")
+GZIP = Pattern(r"\x1f\x8b\x08[\x00-\x1f][\x00-\xff]{4}[\x00\x02\x04][\x00-\x13\xff]")
 _OPAQUE = {
     "git pack": Pattern(r"PACK\x00\x00\x00[\x02\x03]"),
     "zip archive": Pattern(r"PK\x03\x04[\x00-\x3f][\x00-\x03]"),
@@ -64,22 +65,20 @@ class _Allowance:
         # A reading's fixed cost is about that of scanning 1 KiB.
         self._left -= size + 1024
         if self._left < 0:
-            self.unscanned = "too much encoded data"
+            self.unscanned = TOO_MUCH
         return self._left >= 0
 
 
-_REGISTERED = Kind(REGISTERED, "", "")
+EXACT = Kind(REGISTERED, "", "")
 
 
 class Detector:
     """Finds the known kinds, and the exact `values` (by name) that the operator registered."""
 
-    def __init__(self, values: Mapping[str, bytes] | None = None) -> None:
-        self.values = dict(values or {})
-        self._literals = [(name, form) for name, value in self.values.items() for form in _written_forms(value)]
-        self._encodings = encodings(
-            [value for value in self.values.values() if len(value) < 40 or not value.isascii() or b"\n" in value]
-        )
+    def __init__(self, values: Iterable[tuple[str, bytes]] = ()) -> None:
+        self.values = tuple(values)
+        self._literals = [(name, form) for name, value in self.values for form in _written_forms(value)]
+        self._encodings = encodings(value for _, value in self.values)
 
     @functools.cached_property
     def _patterns(self) -> tuple[PatternSet, list[object]]:
@@ -89,10 +88,6 @@ class Detector:
         meanings += [(pattern, name) for name, pattern in _OPAQUE.items()]
         meanings.append((GZIP, GZIP))
         return PatternSet(pattern for pattern, _ in meanings), [meaning for _, meaning in meanings]
-
-    def is_plainly_clean(self, data: bytes) -> bool:
-        """True when there is nothing to find or to decode. False calls for a `scan`."""
-        return not self._patterns[0].occurring(data)
 
     def scan(self, data: bytes, *, inflate: bool = True) -> Scan:
         """Every credential in `data`, in order. A caller that follows gzip streams itself turns `inflate` off."""
@@ -168,8 +163,10 @@ def _shaped(data: bytes, shape: int) -> Iterable[Match]:
         if shortest_end >= end:
             end = run_end(data, shortest_end, kind.tail)
         body_start, _ = body.search(data[start:shortest_end]) or (0, 0)
-        if lookalikes.is_placeholder(kind, data[start + body_start : min(end, shortest_end + 1024)]) or (
-            kind.weak and lookalikes.is_inside_encoded_data(data, start, end, shortest_end)
+        if (
+            lookalikes.is_placeholder(kind, data[start + body_start : min(end, shortest_end + 1024)])
+            or (kind.weak and lookalikes.is_inside_encoded_data(data, start, end, shortest_end))
+            or (kind.name == "aws_access_key" and lookalikes.is_signature_scope(data, end))
         ):
             # A real one may begin inside the lookalike. Going back a bounded way keeps the search linear.
             position = max(start + 1, shortest_end - 256)
@@ -181,7 +178,7 @@ def _shaped(data: bytes, shape: int) -> Iterable[Match]:
 def _exact(data: bytes, name: str, form: bytes) -> Iterable[Match]:
     start = data.find(form)
     while start >= 0:
-        yield Match(_REGISTERED, start, start + len(form), form, name)
+        yield Match(EXACT, start, start + len(form), form, name)
         start = data.find(form, start + len(form))
 
 
@@ -202,8 +199,12 @@ def _distinct(matches: list[Match]) -> list[Match]:
 
 @functools.lru_cache(maxsize=4)
 def detector_for(values: tuple[tuple[str, bytes], ...] = ()) -> Detector:
-    """A shared detector, so that screening and redaction warm one automaton between them."""
-    return Detector(dict(values))
+    """A shared detector, since an automaton is slow until it has seen some data."""
+    return Detector(values)
+
+
+def unnamed(values: Iterable[str]) -> tuple[tuple[str, bytes], ...]:
+    return tuple(("", value.encode()) for value in values if value)
 
 
 @dataclass(frozen=True)
@@ -219,10 +220,9 @@ class Finding:
 def find_secrets(text: str, values: Iterable[str] = ()) -> list[Finding]:
     """The credentials in `text`, in order, with any of the exact `values`."""
     data = text.encode(errors="surrogatepass")
-    named = tuple((str(index), value.encode()) for index, value in enumerate(values) if value)
     findings = []
     line, offset, position = 1, 0, 0
-    for match in detector_for(named).scan(data).matches:
+    for match in detector_for(unnamed(values)).scan(data).matches:
         line += data.count(b"\n", position, match.start)
         offset += _characters(data[position : match.start])
         position = match.start

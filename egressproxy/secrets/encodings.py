@@ -6,17 +6,18 @@ like once encoded. Hashes and images do not match it, and are never decoded.
 
 import base64
 import binascii
+import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from egressproxy.policy.credential_kinds import ALNUM
 from egressproxy.secrets.engine import Pattern
-from egressproxy.secrets.kinds import ALNUM
 
 _BASE64 = ALNUM[26:52] + ALNUM[:26] + ALNUM[52:] + b"+/"
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _BREAKS = b"\r\n"
-_UNBROKEN = bytes(range(0x21, 0x7F)).translate(None, b'"')
+UNBROKEN = bytes(range(0x21, 0x7F)).translate(None, b'"')
 #: The longest credential, as encoded, that is sure to be seen whole.
 REACH = 16 * 1024
 
@@ -51,22 +52,27 @@ class Encoding:
     decode: Callable[[bytes, int, int, int], Iterator[Decoded]]
 
 
+@functools.cache
+def _membership(alphabet: bytes) -> bytes:
+    return bytes(byte in alphabet for byte in range(256))
+
+
 def run_start(data: bytes, position: int, alphabet: bytes, floor: int = 0) -> int:
     """Where the run of `alphabet` that ends at `position` begins. It costs the run's length, not the data's."""
-    step = 256
+    step = 128
     while position > floor:
         low = max(floor, position - step)
-        if rest := len(data[low:position].rstrip(alphabet)):
-            return low + rest
+        if (outsider := data[low:position].translate(_membership(alphabet)).rfind(0)) >= 0:
+            return low + outsider + 1
         position, step = low, step * 4
     return position
 
 
 def run_end(data: bytes, position: int, alphabet: bytes) -> int:
-    step = 256
+    step = 128
     while piece := data[position : position + step]:
-        if rest := len(piece.lstrip(alphabet)):
-            return position + len(piece) - rest
+        if (outsider := piece.translate(_membership(alphabet)).find(0)) >= 0:
+            return position + outsider
         position, step = position + len(piece), step * 4
     return position
 
@@ -101,21 +107,22 @@ _NOT_HEX = bytes(range(256)).translate(None, b"0123456789abcdefABCDEF")
 
 def _hex(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
     separator = data[start + 2 : start + 3].translate(None, ALNUM)
-    low, high = _wrapped_run(data, start, end, floor, b"0123456789abcdefABCDEFn" + separator)
+    # The n and r are those of line breaks escaped in JSON.
+    low, high = _wrapped_run(data, start, end, floor, b"0123456789abcdefABCDEFnr" + separator)
     digits = data[low:high].translate(None, _NOT_HEX)
     for aligned in (digits, digits[1:]):
         yield Decoded(binascii.a2b_hex(aligned[: len(aligned) & ~1]), low, high)
 
 
 def _utf16(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
-    end = min(len(data), end + 1)
-    yield Decoded(data[start:end].replace(b"\0", b""), start, end)
+    # In big-endian text the last character follows the match.
+    yield Decoded(data[start : end + 1].replace(b"\0", b""), start, end)
 
 
 def _window(data: bytes, start: int, end: int) -> tuple[int, int]:
     """Escapes come in crowds, so one reading takes in the next few KiB, and a little of what came before."""
-    low = run_start(data, max(0, start - 256), _UNBROKEN, max(0, start - REACH))
-    return low, run_end(data, min(len(data), end + 2048), _UNBROKEN)
+    low = run_start(data, max(0, start - 256), UNBROKEN, max(0, start - REACH))
+    return low, run_end(data, min(len(data), end + 2048), UNBROKEN)
 
 
 _PERCENT_ESCAPE = re.compile(rb"%[0-9a-fA-F]{2}")
@@ -142,35 +149,41 @@ def _sextets(wanted: Callable[[int], bool]) -> str:
     return "[" + "".join(chr(_BASE64[value]) for value in range(64) if wanted(value)) + "]"
 
 
-# Three printable bytes, in base64: each byte's top bits are 001, 01x.
+_WRAP = r"(?:\r?\n|(?:\\r)?\\n)?"
+# Three bytes of text, in base64: each is printable ASCII or white space, which fixes its top bits.
 _TEXT_QUAD = (
-    _sextets(lambda value: 8 <= value < 32)
-    + _sextets(lambda value: 2 <= value % 16 < 8)
+    _sextets(lambda value: 8 <= value < 32 or value in (2, 3))
+    + _sextets(lambda value: 2 <= value % 16 < 8 or value % 16 == 0)
     + _sextets(lambda value: value % 4 < 2)
     + "[A-Za-z0-9+/_-]"
 )
 _TEXT_PAIR = "[2-7][0-9a-fA-F]"
+_ESCAPED_PAIR = rf"\\x{_TEXT_PAIR}"
 
 
-def encodings(short_values: list[bytes]) -> tuple[Encoding, ...]:
-    """All encodings. `short_values` are exact secrets that the general triggers could miss."""
-    in_base64 = "".join(f"|{form}" for value in short_values for form in _base64_forms(value))
-    in_hex = "".join(f"|(?i:{value.hex()})" for value in short_values)
+def encodings(values: Iterable[bytes]) -> tuple[Encoding, ...]:
+    """All encodings. The general triggers need 20 printable bytes, so other exact `values` add their own."""
+    odd = [value[:40] for value in values if len(value) < 20 or not (value.isascii() and value.decode().isprintable())]
+    in_base64 = "".join(
+        "|" + _WRAP.join(form.decode()).replace("+", "[+-]").replace("/", "[/_]")
+        for value in odd
+        for form in base64_cores(value)
+    )
+    in_hex = "".join(f"|(?i:{value.hex(' ').replace(' ', _WRAP + '[ :]?')})" for value in odd)
+    # H4sI and 1f8b08 begin a gzip stream.
+    in_base64 = f"(?:{_TEXT_QUAD}{_WRAP}){{6}}|H4sI[A-H]{in_base64}"
+    in_hex = f"(?:{_TEXT_PAIR}{_WRAP}){{20}}|(?:{_TEXT_PAIR}[ :]){{19}}|1[fF]8[bB]080[08]{in_hex}"
     return (
-        # H4sI and 1f8b08 begin a gzip stream.
-        Encoding("base64", Pattern(f"(?:{_TEXT_QUAD}){{5}}|H4sI[A-P]{in_base64}"), _base64),
-        Encoding("hex", Pattern(f"(?:{_TEXT_PAIR}){{16}}|(?:{_TEXT_PAIR}[ :]){{16}}|1[fF]8[bB]080[08]{in_hex}"), _hex),
-        Encoding("percent", Pattern("%[0-7][0-9a-fA-F]|%[c-fC-F][0-9a-fA-F]%"), _percent),
+        Encoding("base64", Pattern(in_base64), _base64),
+        Encoding("hex", Pattern(in_hex), _hex),
+        Encoding("percent", Pattern("%(?:[0-7][0-9a-fA-F]|[c-fC-F][0-9a-fA-F]%)"), _percent),
         # JSON may escape any character. Escaped control characters, as in source code, hide nothing.
-        Encoding(
-            "escape", Pattern(r"\\(?:/|u00[2-7][0-9a-fA-F]|x[2-7][0-9a-fA-F]\\x[2-7][0-9a-fA-F]\\x[2-7])"), _backslash
-        ),
+        Encoding("escape", Pattern(rf"\\(?:/|u00{_TEXT_PAIR}|x{_TEXT_PAIR}(?:{_ESCAPED_PAIR}){{7}})"), _backslash),
         Encoding("utf-16", Pattern(r"(?:[\t-~]\x00){8,}"), _utf16),
     )
 
 
-def _base64_forms(value: bytes) -> Iterator[str]:
+def base64_cores(value: bytes) -> Iterator[bytes]:
     """The characters of `value` in base64 that its neighbours do not affect, at each alignment."""
     for lead, skipped in ((0, 0), (1, 2), (2, 3)):
-        form = base64.b64encode(bytes(lead) + value)[skipped : (lead + len(value)) * 4 // 3].decode()
-        yield form.replace("+", "[+-]").replace("/", "[/_]")
+        yield base64.b64encode(bytes(lead) + value)[skipped : (lead + len(value)) * 4 // 3]

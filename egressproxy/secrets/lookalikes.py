@@ -6,7 +6,7 @@ EXAMPLE beside or after a real credential changes nothing. Python's `re` sees on
 
 import re
 
-from egressproxy.secrets.kinds import ALNUM, Kind
+from egressproxy.policy.credential_kinds import ALNUM, Kind
 
 _LONGEST_JUDGED = 512
 _FILLER = re.compile(
@@ -21,6 +21,7 @@ _VARIABLE = re.compile(
     rb"\$\{[^}]*\}+|\$\([^)]*\)|\$[A-Z_]+\d?|\$[a-z_]+|#?\{[^}]*\}+|<[^>]*>|\[\w*\]|%(?:\(\w+\))?[sv]"
 )
 _LEFT_FILLER = re.compile(rb"(?i).*(?:example|xxxx)")
+_SIGNATURE_SCOPE = re.compile(rb"(?i)(\\?/|%(?:25)?2f)\d{8}\1[\w-]+\1(?:[\w-]+\1)?aws4_request")
 _ENCODED = ALNUM + b"+/_-"
 _UPPER = bytes(range(ord("A"), ord("Z") + 1))
 _LOWER = _UPPER.lower()
@@ -66,3 +67,8 @@ def is_inside_encoded_data(data: bytes, start: int, end: int, shortest_end: int)
         # Capitals and digits alone are also what base32, and base64 of sparse binary data, look like.
         return len(set(fused).intersection(_UPPER)) >= 4
     return len(set(fused).intersection(_UPPER)) >= 4 and len(set(fused).intersection(_LOWER)) >= 4
+
+
+def is_signature_scope(data: bytes, end: int) -> bool:
+    """Whether the AWS key id ending here only says who signed a request, as it does in every presigned URL."""
+    return _SIGNATURE_SCOPE.match(data, end, end + 160) is not None

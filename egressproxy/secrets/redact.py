@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-from egressproxy.secrets.detect import Detector, detector_for
+from egressproxy.secrets.detect import TOO_MUCH, Detector, detector_for, unnamed
 from egressproxy.secrets.engine import Pattern, PatternSet
 
 MASK = "[redacted]"
@@ -21,7 +21,7 @@ _SECRET_HEADER = re.compile(
 )
 _SCHEMES = frozenset({"basic", "bearer", "digest", "token", "negotiate", "ntlm", "aws4-hmac-sha256"})
 
-_NAME = r"(?:token|secret|passw(?:or)?d|passphrase|[_-]pass|[_-]pwd|credentials?|[_-]auth|[_-]pat|[_-]key|(?:api|access|secret|private)key)"
+_NAME = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|[_-](?:pass|pwd|auth|pat|key)|(?:api|access|secret)key)"
 _WORD = r"""(?:\\?"([^"$][^"]*)"|'([^']+)'|([^\s"'$&;|=\\-][^\s"'&;|]*))"""
 _QUERY_NAME = rf"(?:[\w.%-]*(?:{_NAME}|signature|jwt|assertion|session_?id|hmac)|key|sig|code|auth|pass|pwd|sid|ticket)"
 # Each pattern's group is the value to hide.
@@ -63,17 +63,23 @@ class Redactor:
     """Hides known kinds of credential, values in secret positions, and the exact `values` given."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
-        self._detector: Detector = detector_for(
-            tuple((str(index), value.encode()) for index, value in enumerate(values) if value)
-        )
+        self._detector = detector_for(unnamed(values))
         # Hosts and most header values repeat from one request to the next.
         self._clean: set[str] = set()
+
+    def use(self, detector: Detector) -> None:
+        """Go on with a detector that knows more values, as after a secret was rotated."""
+        self._detector = detector
+        self._clean.clear()
 
     def text(self, text: str) -> str:
         if text in self._clean:
             return text
         data = text.encode(errors="surrogatepass")
-        spans = [(match.start, match.end) for match in self._detector.scan(data).matches]
+        scan = self._detector.scan(data)
+        if scan.unscanned == TOO_MUCH:
+            return MASK
+        spans = [(match.start, match.end) for match in scan.matches]
         for index in _position_set().occurring(data):
             position = 0
             while span := _POSITIONS[index].search(data, position):

@@ -107,7 +107,7 @@ KINDS = (
         r"""[^\s@"'`\\\x00-\x1f\x7f-\xff]+@[A-Za-z0-9\[]""",
         WORD + b".:]",
     ),
-    Kind("jwt", "eyJ", rf"{_W}{{10,}}\.e[wy]{_W}{{8,}}\.{_W}{{20}}", WORD),
+    Kind("jwt", "eyJ", rf"{_W}{{10,}}\.e[wy]{_W}{{8,}}\.{_W}{{20}}", WORD, ("*.githubusercontent.com",)),
 )
 
-NAMES = frozenset(kind.name for kind in KINDS)
+KIND_NAMES = tuple(sorted({kind.name for kind in KINDS}))

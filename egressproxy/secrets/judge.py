@@ -1,0 +1,163 @@
+"""Decides whether a credential is where it belongs. No I/O.
+
+A credential going to its own service, and the key id or token of a signed URL, are normal and leave no finding.
+A JWT that authenticates a request is recorded. Everything else gets the rule's action.
+"""
+
+import base64
+import bisect
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from egressproxy.policy.credential_kinds import KINDS, REGISTERED
+from egressproxy.policy.names import HostPattern, Target
+from egressproxy.policy.sections.secrets import Secrets, Service
+from egressproxy.secrets.detect import EXACT, Detector, Match
+from egressproxy.secrets.tunnel import from_base32
+from egressproxy.secrets.vault import Vault
+
+HOST, URL, BODY, MESSAGE = "host name", "URL", "body", "WebSocket message"
+_SIGNED_URL = re.compile(r"(?i)[?&](?:x-[a-z]+-signature|signature|sig)=[^&]{8}")
+_SIGNED_BY = re.compile(rb"(?i)(?:[?&](?:AWS|Google|OSS)Access(?:Key)?Id=|\0authorization: AWS )\Z")
+_BASE32 = re.compile(r"[a-z2-7]{13,}")
+_AWS_LABEL = re.compile(r"\bakia[a-z0-9]{16}\b")
+_SERVICES = {kind: tuple(map(HostPattern.parse, kind.services)) for kind in KINDS}
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """A credential where it does not belong. It never holds the value."""
+
+    kind: str
+    place: str
+    action: str
+    """`block` or `record`."""
+    name: str | None = None
+    encodings: tuple[str, ...] = ()
+
+    def describe(self) -> str:
+        what = f"the registered secret {self.name}" if self.name else f"a credential of kind {self.kind}"
+        return f"the {self.place} holds {what}" + (f" (in {', '.join(self.encodings)})" if self.encodings else "")
+
+
+class Judge:
+    def __init__(self, settings: Secrets, vault: Vault, registries: Mapping[str, Iterable[str]]) -> None:
+        """`registries` are the hosts that take each kind of package token."""
+        self._settings, self._vault = settings, vault
+        self._placeholders = {injection.placeholder.encode() for injection in settings.inject}
+        self._services = {kind: list(services) for kind, services in settings.services.items()}
+        for kind, hosts in registries.items():
+            self._services.setdefault(kind, []).extend(Service(HostPattern(host)) for host in hosts)
+
+    def host(self, target: Target, action: str) -> list[Sighting]:
+        """A name loses its case and is cut into labels, so it is read in more ways than other text."""
+        host, detector = target.host, self._vault.detector
+        if len(host) < 20 and not detector.values:
+            return []
+        matches = _in_host(detector, host)
+        ignored = self._settings.ignore
+        return [_sighting(match, HOST, action) for match in matches if match.kind.name not in ignored]
+
+    def head(
+        self, target: Target, method: str, headers: Sequence[tuple[str, str]], action: str, *, handed_out: bool = False
+    ) -> tuple[list[Sighting], str | None]:
+        """Findings in the request line and headers, and why any part could not be read.
+
+        `handed_out` says that a server redirected to this very URL, so it knows what the URL holds.
+        """
+        parts = [f"{method} {target.path}", *map(": ".join, headers)]
+        # One scan of everything costs a tenth of one scan for each header.
+        data = "\0".join(parts).encode(errors="surrogateescape")
+        scan = self._vault.detector.scan(data)
+        if not scan.matches:
+            return [], scan.unscanned
+        ends = list(itertools.accumulate(len(part.encode(errors="surrogateescape")) + 1 for part in parts))
+        sightings = []
+        for match in self._astray(scan.matches, target, in_body=False):
+            index = bisect.bisect_right(ends, match.start)
+            header = headers[index - 1][0].lower() if index else None
+            signed = header is None and _SIGNED_URL.search(target.path) is not None
+            kind = match.kind.name
+            if (header is None and handed_out and kind != REGISTERED) or (
+                kind == "aws_access_key"
+                and (signed or header)
+                and _SIGNED_BY.search(data, max(0, match.start - 24), match.start)
+            ):
+                continue
+            usual = kind == "jwt" and (signed or header in ("authorization", "cookie"))
+            sightings.append(_sighting(match, _header_place(header), "record" if usual else action))
+        return sightings, scan.unscanned
+
+    def content(self, matches: list[Match], target: Target, place: str, action: str) -> list[Sighting]:
+        return [_sighting(match, place, action) for match in self._astray(matches, target, in_body=True)]
+
+    def _astray(self, matches: list[Match], target: Target, in_body: bool) -> Iterable[Match]:
+        for match in matches:
+            if match.name is not None:
+                if not self._vault.entries[match.name].belongs_at(target.host, target.port):
+                    yield match
+            elif not (
+                match.kind.name in self._settings.ignore
+                or match.value in self._placeholders
+                or self._is_own_service(match, target, in_body)
+                or self._is_registered_for(match, target)
+            ):
+                yield match
+
+    def _is_own_service(self, match: Match, target: Target, in_body: bool) -> bool:
+        kind = match.kind
+        if kind.name == "jwt" and target.host in _jwt_parties(match.value):
+            return True
+        if (kind.sent_in_body or not in_body) and any(host.matches(target.host) for host in _SERVICES[kind]):
+            return True
+        return any(service.matches(target.host, target.port) for service in self._services.get(kind.name, ()))
+
+    def _is_registered_for(self, match: Match, target: Target) -> bool:
+        """A registered value usually has a known shape too, and its `hosts` decide for both."""
+        return any(
+            match.value in value and self._vault.entries[name].belongs_at(target.host, target.port)
+            for name, value in self._vault.detector.values
+        )
+
+
+def _sighting(match: Match, place: str, action: str) -> Sighting:
+    return Sighting(match.kind.name, place, action, match.name, match.encodings)
+
+
+def _header_place(header: str | None) -> str:
+    if header is None:
+        return URL
+    # A header's name is the agent's text too, and could itself be the credential.
+    return f"{header} header" if re.fullmatch(r"[a-z]{1,13}(?:-[a-z]{1,13}){0,3}", header) else "headers"
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_host(detector: Detector, host: str) -> list[Match]:
+    joined = host.replace(".", "")
+    labels = host.split(".")
+    runs = {"".join(labels[start:]) for start in range(min(len(labels), 4))} | set(labels)
+    readings = [host.encode(), joined.encode(), *(label.upper().encode() for label in _AWS_LABEL.findall(host))]
+    readings += [from_base32(found[0]) for run in runs if (found := _BASE32.match(run))]
+    matches = detector.scan(b"\0".join(readings)).matches
+    matches += [
+        Match(EXACT, 0, len(host), value, name)
+        for name, value in detector.values
+        if value.lower().replace(b".", b"") in joined.encode()
+    ]
+    return matches
+
+
+def _jwt_parties(token: bytes) -> set[str]:
+    """The hosts that a JWT names as its issuer or audience."""
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(token.split(b".")[1] + b"=="))
+        audience = claims.get("aud")
+        parties = [claims.get("iss"), *(audience if isinstance(audience, list) else [audience])]
+        return {urlsplit(party).hostname or party for party in parties if isinstance(party, str)}
+    except (ValueError, AttributeError, RecursionError):
+        return set()
