@@ -1,0 +1,123 @@
+"""One running cell, as the launcher sees it from outside."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from egressproxy.sandbox import host, seccomp
+from egressproxy.sandbox.mounts import Access, Mounts
+
+PROGRAMS = Path(__file__).resolve().with_name("programs")
+# The launcher's own files, as every cell sees them.
+RUNTIME = Path("/run/egressproxy")
+PYTHON = os.path.realpath(sys.executable)
+_START_SECONDS = 60
+
+
+def _program(name: str) -> list[str]:
+    return [PYTHON, "-I", "-S", str(PROGRAMS / f"{name}.py")]
+
+
+def _memory_file(content: bytes = b"") -> IO[bytes]:
+    file = os.fdopen(os.memfd_create("egressproxy"), "w+b", buffering=0)
+    file.write(content)
+    file.seek(0)
+    return file
+
+
+class Cell:
+    def __init__(
+        self,
+        tools: host.Tools,
+        mounts: Mounts,
+        *,
+        proxy: tuple[str, int],
+        sockets: Sequence[Path],
+        foreground: bool,
+        hand_over: Callable[[list[int]], None],
+    ) -> None:
+        """Start the cell, and give its listening sockets to `hand_over`."""
+        self._foreground = foreground
+        self._mount_namespace: int | None = None
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, _memory_file(seccomp.program(os.uname().machine)) as rules, _memory_file() as errors:
+            bwrap = [
+                *(tools.bwrap, "--unshare-user", "--uid", str(os.getuid()), "--gid", str(os.getgid())),
+                *("--unshare-pid", "--as-pid-1", "--unshare-ipc", "--unshare-cgroup-try", "--cap-drop", "ALL"),
+                *("--seccomp", str(rules.fileno()), "--proc", "/proc", "--dev", "/dev", *mounts.arguments()),
+                *("--", *_program("init"), str(theirs.fileno()), *map(str, sockets)),
+            ]
+            self._process = subprocess.Popen(
+                [*_program("network"), str(theirs.fileno()), tools.nft, proxy[0], str(proxy[1]), *bwrap],
+                env={},
+                cwd="/",
+                pass_fds=(theirs.fileno(), rules.fileno()),
+                stdin=subprocess.DEVNULL,
+                stdout=None if foreground else subprocess.DEVNULL,  # bubblewrap gives this terminal a name inside
+                stderr=errors,
+                start_new_session=not foreground,
+            )
+            theirs.close()
+            try:
+                listeners = self._receive(errors)
+                try:
+                    hand_over(listeners)
+                finally:
+                    for descriptor in listeners:
+                        os.close(descriptor)
+                (self._mount_namespace,) = self._receive(errors)
+                watched = mounts.watched()
+                self.pin({path: access for path, access in watched.items() if os.path.islink(path)})
+            except BaseException:
+                self.close()
+                raise
+
+    def _receive(self, errors: IO[bytes]) -> list[int]:
+        self._channel.settimeout(_START_SECONDS)
+        try:
+            message, descriptors, _, _ = socket.recv_fds(self._channel, 16, 4)
+        except TimeoutError:
+            raise host.CannotIsolate(f"the sandbox did not start within {_START_SECONDS} seconds.") from None
+        if not message:
+            self._process.wait()
+            errors.seek(0)
+            raise host.explain(errors.read().decode(errors="replace"))
+        return descriptors
+
+    def spawn(self, descriptors: Iterable[int]) -> None:
+        """Start a command; see programs/init.py for the descriptors."""
+        socket.send_fds(self._channel, [b"foreground" if self._foreground else b"session"], list(descriptors))
+
+    def pin(self, paths: Mapping[Path, Access]) -> None:
+        if not paths or self._mount_namespace is None:
+            return
+        pairs = []
+        for path, access in paths.items():
+            blank = RUNTIME / "empty" if os.path.isdir(path) else os.devnull
+            pairs += [str(path if access is Access.READ else blank), str(path)]
+        done = subprocess.run(
+            [*_program("pin"), str(self._mount_namespace), *pairs],
+            env={},
+            pass_fds=(self._mount_namespace,),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+        )
+        if done.returncode:
+            raise host.CannotProtect(done.stderr.decode(errors="replace").strip())
+
+    def close(self) -> None:
+        """End every process in the cell."""
+        self._channel.close()
+        if self._mount_namespace is not None:
+            os.close(self._mount_namespace)
+            self._mount_namespace = None
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()

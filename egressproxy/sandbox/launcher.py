@@ -1,0 +1,199 @@
+"""Runs a command in a cell and, for an agent, starts the cells of its tools on request.
+
+The launcher stays outside every cell. All cells are its children and none is inside another, so a shell command
+cannot see, signal or trace the agent. Only the agent's cell has the socket on which more cells are asked for.
+"""
+
+import contextlib
+import ipaddress
+import marshal
+import os
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from egressproxy.errors import EgressError
+from egressproxy.sandbox import handover, host
+from egressproxy.sandbox.cell import RUNTIME, Cell
+from egressproxy.sandbox.handover import Claim
+from egressproxy.sandbox.layout import Layout, Request
+from egressproxy.sandbox.mounts import Access, Mount
+from egressproxy.sandbox.scratch import scratch
+from egressproxy.sandbox.watch import Watch
+
+MAX_CELLS = 64
+_WATCH_SECONDS = 0.1
+_RELAYED = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: Sequence[str]
+    request: Request
+    claim: Claim
+    proxy_url: str
+    capture_socket: Path
+    scratch_root: Path
+
+
+def run(launch: Launch, notify: Callable[[str], None]) -> int:
+    """Run the command to its end. Whatever it left running in any cell ends with it."""
+    tools = host.find_tools()
+    with contextlib.ExitStack() as cleanup:
+        try:
+            launcher = _Launcher(launch, tools, cleanup)
+        except OSError as error:
+            raise host.CannotIsolate(f"{error}.") from error
+        for warning in launcher.layout.warnings():
+            notify(warning)
+        return launcher.run()
+
+
+class _Launcher:
+    def __init__(self, launch: Launch, tools: host.Tools, cleanup: contextlib.ExitStack) -> None:
+        self._launch, self._tools, self._cleanup = launch, tools, cleanup
+        self._proxy, hosts = _proxy_inside(launch.proxy_url)
+        self._scratch = cleanup.enter_context(scratch(launch.scratch_root, hosts))
+        self.layout = Layout(launch.request, cleanup)
+        self._selector = cleanup.enter_context(selectors.DefaultSelector())
+        self._watches: list[tuple[Cell, Watch, dict[Path, Access]]] = []
+        self._cells: dict[str, Cell] = {}
+        if self.layout.agent:
+            self._listen()
+        self._main = self._start(launch.claim, main=True)
+        if self.layout.agent:
+            self._cell("Bash")  # now, so that no shell call waits for it
+
+    def _start(self, claim: Claim, *, main: bool) -> Cell:
+        request, agent = self._launch.request, self.layout.agent if main else None
+        mounts = self._scratch.furnish(agent or self.layout.tools, claim.tool, is_agent=agent is not None)
+        sockets = list(request.sockets)
+        if agent:
+            sockets += [RUNTIME, *request.expose]
+            for path, source in request.overlay.items():
+                mounts.substitute(path, Mount(Access.READ, source))
+
+        def hand_over(listeners: list[int]) -> None:
+            self._cleanup.enter_context(handover.hand_over(self._launch.capture_socket, claim, listeners))
+
+        watched = mounts.watched()
+        watch = self._cleanup.enter_context(contextlib.closing(Watch(watched)))
+        cell = Cell(self._tools, mounts, proxy=self._proxy, sockets=sockets, foreground=main, hand_over=hand_over)
+        self._cleanup.callback(cell.close)
+        self._watches.append((cell, watch, watched))
+        return cell
+
+    def _cell(self, tool: str) -> Cell:
+        if tool not in self._cells:
+            if len(self._cells) >= MAX_CELLS:
+                raise EgressError(f"this agent already has {MAX_CELLS} sandboxes, which is the limit")
+            self._cells[tool] = self._start(Claim(tool, self._launch.claim.session), main=False)
+        return self._cells[tool]
+
+    def _listen(self) -> None:
+        listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        with handover.short_name(self._scratch.agent_runtime / "enter.sock") as name:
+            listener.bind(name)
+        listener.listen(128)
+
+        def accept() -> None:
+            caller, _ = listener.accept()
+            self._selector.register(caller, selectors.EVENT_READ, lambda: self._enter(caller))
+
+        self._selector.register(listener, selectors.EVENT_READ, accept)
+
+    def _enter(self, caller: socket.socket) -> None:
+        self._selector.unregister(caller)
+        descriptors: list[int] = []
+        with caller:
+            try:
+                tool, descriptors, _, _ = socket.recv_fds(caller, 1024, 4)
+                if len(descriptors) == 4:
+                    self._cell(tool.decode(errors="replace")).spawn([caller.fileno(), *descriptors])
+            except (EgressError, OSError) as error:
+                with contextlib.suppress(OSError):
+                    caller.send(str(error).encode(errors="replace"))
+            finally:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+
+    def run(self) -> int:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ours, _relaying_signals(ours):
+            with theirs, os.fdopen(os.memfd_create("command"), "wb", buffering=0) as description:
+                umask = os.umask(0o077)
+                os.umask(umask)
+                argv, folder = list(self._launch.argv), os.fspath(self.layout.cwd)
+                description.write(marshal.dumps((argv, self._environment(), folder, umask)))
+                self._main.spawn([theirs.fileno(), description.fileno(), 0, 1, 2])
+            self._serve_until_readable(ours)
+            try:
+                status = ours.recv(16)
+            except ConnectionResetError:  # it ended with a signal of ours unread; its status is still queued
+                status = ours.recv(16)
+        code = int(status) if status else -signal.SIGKILL
+        return code if code >= 0 else 128 - code
+
+    def _environment(self) -> dict[str, str]:
+        env = dict(self._launch.request.env)
+        if "TMPDIR" in env and self.layout.tools.host_access(Path(env["TMPDIR"]).resolve()) is not Access.WRITE:
+            env["TMPDIR"] = "/tmp"
+        if self.layout.agent:
+            env["EGRESSPROXY_ENTER"] = str(RUNTIME / "enter")
+        return env
+
+    def _serve_until_readable(self, status: socket.socket) -> None:
+        self._selector.register(status, selectors.EVENT_READ)
+        next_look = 0.0
+        while True:
+            for key, _ in self._selector.select(_WATCH_SECONDS):
+                if key.fileobj is status:
+                    return
+                key.data()
+            if time.monotonic() >= next_look:
+                for cell, watch, watched in self._watches:
+                    cell.pin({path: watched[path] for path in watch.replaced()})
+                next_look = time.monotonic() + _WATCH_SECONDS / 2
+
+
+def _proxy_inside(url: str) -> tuple[tuple[str, int], dict[str, str]]:
+    """Where a cell listens so that the call's variables work unchanged, and the host names that this needs."""
+    parts = urlsplit(url)
+    name, port = parts.hostname or "127.0.0.1", parts.port or 80
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return ("127.0.0.1", port), {name: "127.0.0.1"}
+    return (name, port), {}
+
+
+@contextlib.contextmanager
+def _relaying_signals(command: socket.socket) -> Iterator[None]:
+    def relay(number: int, _: object) -> None:
+        # The terminal has sent Ctrl-C to the command too, and many programs read a second one as "quit now".
+        if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():
+            with contextlib.suppress(OSError):
+                command.send(bytes([number]))
+
+    previous = {number: signal.getsignal(number) for number in _RELAYED}
+    for number, handler in previous.items():
+        if handler is not signal.SIG_IGN:
+            signal.signal(number, relay)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

@@ -1,0 +1,225 @@
+"""Decides what each cell sees of the machine.
+
+Everything is decided once, before any command runs: a cell that starts later must not depend on files that an earlier
+one could have rearranged. Later steps override earlier ones, so the policy and the state folder come last.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from egressproxy.sandbox import places, project
+from egressproxy.sandbox.host import CannotIsolate
+from egressproxy.sandbox.mounts import Access, Mount, Mounts
+from egressproxy.sandbox.placeholders import reserved
+
+TMP = Path("/tmp")
+# A relative source names a folder that the launcher makes for each cell.
+PRIVATE_TMP, PRIVATE_CACHES = Path("tmp"), Path("caches")
+
+
+@dataclass(frozen=True)
+class Request:
+    command: str
+    env: Mapping[str, str]
+    cwd: Path
+    home: Path
+    secret: Sequence[Path]  # state folders: hidden whatever else is asked
+    trusted: Sequence[Path]  # the policy and all that it names: read-only whatever else is asked
+    client_files: Path  # the files that a call's variables name
+    client_caches: Path
+    read: Sequence[Path] = ()
+    write: Sequence[Path] = ()
+    hide: Sequence[Path] = ()
+    sockets: Sequence[Path] = ()
+    agent: str | None = None
+    expose: Sequence[Path] = ()  # for the agent's own cell only
+    overlay: Mapping[Path, Path] = field(default_factory=dict)  # likewise: where -> what it sees there
+
+
+class Layout:
+    def __init__(self, request: Request, cleanup: contextlib.ExitStack) -> None:
+        self._request, self._cleanup = request, cleanup
+        self._home = request.home.resolve()
+        self._agents = places.agent_homes(request.home, request.env)
+        self._lifted = {path.resolve() for path in request.write}
+        if self._home in self._lifted:
+            raise CannotIsolate("isolate.write names the whole home folder. List the folders in it that need writing.")
+        self.project = project.find_project(request.cwd, self._home)
+        common = self._common()
+        self.tools = self._finish(self._for_tools(common.copy()))
+        self.agent = self._finish(self._for_agent(common, request.agent)) if request.agent else None
+        seen = self.tools.host_access(request.cwd) or request.cwd in self.tools.table
+        self.cwd = request.cwd if seen else Path("/")
+
+    def warnings(self) -> Iterator[str]:
+        request = self._request
+        if self.tools.host_access(request.cwd) is not Access.WRITE:
+            yield f"nothing written to {request.cwd} will be kept. Start in a project's folder to work on its files."
+        for entry in os.get_exec_path(request.env) if self.agent else ():
+            if self.tools.host_access(Path(entry).resolve()) is Access.WRITE:
+                yield f"a shell command can put programs in {entry or '.'}, which is on the agent's own PATH."
+
+    def _common(self) -> Mounts:
+        request, mounts = self._request, Mounts()
+        for name in places.SYSTEM:
+            mounts.show(Path(name))
+        mounts.substitute(TMP, Mount(Access.WRITE, PRIVATE_TMP))
+        mounts.substitute(Path("/var/tmp"), Mount(Access.WRITE, Path("var-tmp")))
+        if os.path.isabs(runtime := request.env.get("XDG_RUNTIME_DIR", "")):
+            mounts.substitute(Path(runtime), Mount(Access.WRITE, Path("runtime")))
+        self._show_project(mounts)
+        self._show_home(mounts)
+        self._show_project(mounts)  # again, for one inside the home folder
+        for folder in project.path_folders(request.env, self._home):
+            mounts.show(folder)
+        for path in request.hide:
+            if path.resolve() == self._home:
+                mounts.substitute(path, Mount(Access.WRITE, Path("home")))
+            else:
+                mounts.hide(path)
+        for agent in self._agents.values():
+            for path in (agent.folder, *agent.files):
+                mounts.hide(path)
+        # These come back where a hidden folder took them along.
+        self._show_project(mounts)
+        command = project.command_files(request.command, request.env, self._home, self.project)
+        for path in (*command, *project.own_code(self._home)):
+            mounts.show(path)
+        return mounts
+
+    def _show_project(self, mounts: Mounts) -> None:
+        if self.project:
+            mounts.show(self.project, Access.WRITE)
+            mounts.show(project.git_folder(self.project), Access.WRITE)
+
+    def _show_home(self, mounts: Mounts) -> None:
+        """A private folder that holds the real one's entries read-only: new dot files work, and are thrown away."""
+        home = self._request.home
+        if str(self._home) in places.SHARED_FOLDERS:
+            return
+        mounts.substitute(home, Mount(Access.WRITE, Path("home")))
+        _show_entries(mounts, self._home)
+        for name in places.START_UP:
+            mounts.show(home / name)
+        for name in places.CACHES:
+            if os.path.isdir(home / name):
+                mounts.substitute(home / name, Mount(Access.WRITE, Path("home-caches", name)))
+        for name in places.SOCKET_FOLDERS:
+            mounts.hide(home / name)
+        if os.path.isdir(ssh := home / ".ssh"):  # entry by entry, to leave out control sockets that appear later
+            mounts.hide(ssh)
+            _show_entries(mounts, ssh.resolve())
+
+    def _for_tools(self, mounts: Mounts) -> Mounts:
+        if self._request.agent:
+            agent = self._agents[self._request.agent]
+            agent.folder.mkdir(0o700, parents=True, exist_ok=True)
+            mounts.hide(agent.folder)
+            for name in agent.shared:
+                if not os.path.lexists(agent.folder / name):
+                    (agent.folder / name).mkdir()
+                mounts.show(agent.folder / name)
+        for path in self._request.expose:
+            mounts.hide(path)
+        return mounts
+
+    def _for_agent(self, mounts: Mounts, name: str) -> Mounts:
+        agent = self._agents[name]
+        for file in agent.files:
+            with contextlib.suppress(FileExistsError), open(file, "x", opener=_private) as created:
+                created.write("{}\n")
+        for path in (agent.folder, *agent.files):
+            mounts.substitute(path, Mount(Access.WRITE))
+        for setting in agent.settings:  # one that links out of the agent's folder
+            mounts.show((agent.folder / setting).resolve())
+        for path in self._request.expose:
+            mounts.substitute(path, Mount(Access.READ))
+            mounts.protect(path)
+        return mounts
+
+    def _finish(self, mounts: Mounts) -> Mounts:
+        request = self._request
+        for path in (*request.read, *request.sockets):
+            mounts.show(path)
+        for path in request.write:
+            mounts.show(path, Access.WRITE)
+        for path in request.read:
+            mounts.protect(path)
+        for path, reserve_folder in self._settings():
+            if path.resolve() not in self._lifted:
+                self._protect(mounts, path, reserve_folder)
+        allowed = {path.resolve() for path in (*request.sockets, *request.expose)}
+        for path in _live_sockets():
+            if mounts.host_access(path) and allowed.isdisjoint((path, *path.parents)):
+                mounts.hide(path)
+        for path in request.trusted:
+            self._protect(mounts, path, reserve_folder=True)
+        for path in request.secret:
+            mounts.protect(path)  # the links on the way to it
+            mounts.hide(path)
+        mounts.substitute(request.client_files, Mount(Access.READ))
+        # One tool's downloads are another's code, so no two tools share a cache, nor share one with the host.
+        mounts.substitute(request.client_caches, Mount(Access.WRITE, PRIVATE_CACHES))
+        _anchor_in_tmp(mounts)
+        return mounts
+
+    def _settings(self) -> Iterator[tuple[Path, bool | None]]:
+        """What runs with more authority than the command, and whether to reserve it as a folder, a file or not."""
+        request = self._request
+        yield from ((request.home / name, None) for name in places.START_UP)
+        for agent in self._agents.values():
+            yield from ((agent.folder / name, name.endswith("/")) for name in agent.settings)
+        yield from ((path, False) for path in request.overlay)
+        for path in project.own_code(self._home):
+            if not request.cwd.is_relative_to(path):
+                yield path, None
+        if self.project:
+            for folder in {self.project, request.cwd}:
+                # A folder even for .mcp.json: git does not see an empty one, so it cannot be committed by accident.
+                yield from ((folder / name, True) for name in places.PROJECT_SETTINGS)
+                yield from ((folder / name, None) for name in places.PROJECT_SETTINGS_IF_PRESENT)
+            if (git := project.git_folder(self.project)).is_dir():
+                yield from ((git / "config", False), (git / "hooks", True))
+            if (self.project / ".git").is_file():
+                yield self.project / ".git", None
+
+    def _protect(self, mounts: Mounts, path: Path, reserve_folder: bool | None) -> None:
+        real = path.resolve()
+        if reserve_folder is not None and mounts.host_access(real) is Access.WRITE:
+            while not os.path.exists(real.parent):
+                real, reserve_folder = real.parent, True
+            self._cleanup.enter_context(reserved(real, folder=reserve_folder))
+            mounts.protect(real)
+        mounts.protect(path)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _show_entries(mounts: Mounts, folder: Path) -> None:
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        for entry in folder.iterdir():
+            if os.path.islink(entry):
+                mounts.link(entry)
+            elif os.path.isdir(entry) or os.path.isfile(entry):
+                mounts.show(entry)
+
+
+def _live_sockets() -> Iterator[Path]:
+    rows = (line.split(None, 7) for line in Path("/proc/net/unix").read_bytes().splitlines())
+    for name in {row[7] for row in rows if len(row) == 8 and row[7].startswith(b"/")}:
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.stat(name).st_mode):
+                yield Path(os.fsdecode(name)).resolve()
+
+
+def _anchor_in_tmp(mounts: Mounts) -> None:
+    """The agent and its shell share /tmp, where one could rename the folders that lead to the other's mounts."""
+    for path in [*mounts.table, *mounts.links]:
+        if TMP in path.parent.parents and mounts.host_access(top := Path(*path.parts[:3])) is None:
+            mounts.table.setdefault(top, Mount(Access.EMPTY))

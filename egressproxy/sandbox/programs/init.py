@@ -1,0 +1,161 @@
+"""Process 1 of a cell: starts the commands that the launcher sends, and reaps them.
+
+Usage: init.py CHANNEL_FD [SOCKET...]
+
+A request carries five descriptors: the caller's connection, a file that describes the command, and standard input,
+output and error. The caller sends signal numbers and gets the wait status. When the launcher's channel closes this
+process exits, and the kernel ends everything in the cell.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import marshal
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import termios
+import warnings  # noqa: F401  (os.execvpe would import it anew for every command)
+from typing import NoReturn
+
+PR_SET_DUMPABLE = 4
+LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 444, 445, 446
+ACCESS_REFER, ACCESS_RESOLVE_UNIX = 1 << 13, 1 << 16
+RESOLVE_UNIX_ABI = 9
+RESET_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ)
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def confine_unix_sockets(allowed: list[str]) -> None:
+    """Where the kernel can, refuse every unix socket made outside this cell, even one that appears later."""
+    if libc.syscall(LANDLOCK_CREATE_RULESET, None, ctypes.c_size_t(0), 1) < RESOLVE_UNIX_ABI:
+        return
+    handled = struct.pack("Q", ACCESS_RESOLVE_UNIX | ACCESS_REFER)
+    ruleset = checked(libc.syscall(LANDLOCK_CREATE_RULESET, handled, ctypes.c_size_t(len(handled)), 0))
+    # Any ruleset forbids moving a file between folders unless a rule grants it.
+    for path, access in [("/", ACCESS_REFER), *((path, ACCESS_RESOLVE_UNIX) for path in allowed)]:
+        with contextlib.suppress(FileNotFoundError):
+            target = os.open(path, os.O_PATH)
+            checked(libc.syscall(LANDLOCK_ADD_RULE, ruleset, 1, struct.pack("=Qi", access, target), 0))
+            os.close(target)
+    checked(libc.syscall(LANDLOCK_RESTRICT_SELF, ruleset, 0))
+    os.close(ruleset)
+
+
+def become(description: int, stdio: list[int], own_session: bool) -> NoReturn:
+    code, subject = 126, "the command"
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in RESET_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        for target, source in enumerate(stdio):
+            os.dup2(source, target)
+        argv, environment, folder, umask = marshal.loads(os.pread(description, os.fstat(description).st_size, 0))
+        os.closerange(3, 2**31 - 1)
+        if own_session:
+            os.setsid()
+            with contextlib.suppress(OSError):  # no terminal, or one that the caller still holds
+                fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        os.umask(umask)
+        subject = os.fsdecode(folder)
+        os.chdir(folder)
+        subject = os.fsdecode(argv[0])
+        os.execvpe(argv[0], argv, environment)
+    except OSError as error:
+        hint = ""
+        if isinstance(error, FileNotFoundError):
+            code, hint = 127, " inside the sandbox. If it exists outside, list its folder under isolate.read"
+        os.write(2, os.fsencode(f"egressproxy: {subject}: {error.strerror}{hint}\n"))
+    finally:
+        os._exit(code)
+
+
+class Commands:
+    def __init__(self) -> None:
+        self.poller = select.poll()
+        self.callers: dict[int, int] = {}  # process id -> its caller's connection
+        self.targets: dict[int, int] = {}  # connection -> the process, or negated group, that its signals go to
+
+    def start(self, descriptors: list[int], own_session: bool) -> None:
+        caller, description, *stdio = descriptors
+        try:
+            pid = os.fork()
+        except OSError:  # out of processes: this caller fails, the cell's other commands go on
+            os.close(caller)
+        else:
+            if pid == 0:
+                become(description, stdio, own_session)
+            self.callers[pid], self.targets[caller] = caller, -pid if own_session else pid
+            self.poller.register(caller, select.POLLIN)
+        for descriptor in (description, *stdio):
+            os.close(descriptor)
+
+    def relay_signal(self, caller: int) -> None:
+        try:
+            message = os.read(caller, 1)
+        except OSError:
+            message = b""
+        if not message:  # the caller was killed, which was meant for the command
+            self.poller.unregister(caller)
+        target, number = self.targets[caller], message[0] if message else signal.SIGKILL
+        with contextlib.suppress(OSError):
+            try:
+                os.kill(target, number)
+            except ProcessLookupError:  # it has not made its group yet
+                os.kill(abs(target), number)
+
+    def reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if (caller := self.callers.pop(ended[0], None)) is None:
+                    continue
+                with contextlib.suppress(OSError):
+                    os.write(caller, b"%d" % os.waitstatus_to_exitcode(ended[1]))
+                with contextlib.suppress(KeyError):
+                    self.poller.unregister(caller)
+                del self.targets[caller]
+                os.close(caller)
+
+
+def main() -> None:
+    launcher = socket.socket(fileno=int(sys.argv[1]))
+    mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+    # Commands run as the same user. This keeps them out of our memory and descriptors.
+    checked(libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0))
+    confine_unix_sockets(sys.argv[2:])
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    socket.send_fds(launcher, [b"ready"], [mounts])
+    os.close(mounts)
+
+    commands = Commands()
+    commands.poller.register(launcher, select.POLLIN)
+    commands.poller.register(woken, select.POLLIN)
+    while True:
+        # One event a turn: handling it may close a descriptor that the rest of the batch names.
+        ready, _ = commands.poller.poll()[0]
+        if ready == woken:
+            os.read(woken, 4096)
+            commands.reap()
+        elif ready == launcher.fileno():
+            kind, descriptors, _, _ = socket.recv_fds(launcher, 16, 5)
+            if not kind:
+                return
+            commands.start(descriptors, own_session=kind == b"session")
+        else:
+            commands.relay_signal(ready)
+
+
+if __name__ == "__main__":
+    main()
