@@ -1,0 +1,182 @@
+"""Is this request for a package, and may this tool make it? Pure functions of the policy.
+
+- A mirror's folder, and all of a host that it replaces, belong to the gate. No rule takes a download out of it.
+- The rest of a mirror's host, and its `files` hosts, belong to the gate only for downloads.
+- Anywhere else, a request in the protocol of an ecosystem that has a mirror is refused.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from urllib.parse import quote, unquote
+
+from egressproxy.packages import grammar, protocols
+from egressproxy.packages.grammar import Ask, Kind
+from egressproxy.policy.decide import decide
+from egressproxy.policy.model import Policy
+from egressproxy.policy.names import Target
+from egressproxy.policy.paths import readings
+from egressproxy.policy.sections.mirrors import INSPECTED, Mirror, Place
+from egressproxy.policy.sections.packages import Packages
+from egressproxy.refusal import Refusal, Violation
+from egressproxy.text import shorten
+
+_READS = ("GET", "HEAD")
+_NO_HEADERS: Mapping[str, str] = MappingProxyType({})
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    mirror: Mirror
+    ask: Ask
+    base: str
+    """The registry's root as the client knows it."""
+    replaced: bool = False
+    """The client asked a host that the mirror stands in for, and must not learn the mirror's address."""
+
+    @property
+    def url(self) -> str:
+        """Where on the mirror the gate asks first. For an inspected file, that is the page that links to it."""
+        if self.mirror.ecosystem in INSPECTED and self.ask.name:
+            return page_url(self.mirror, self.ask.name)
+        return mirror_url(self.mirror, self.ask.path)
+
+
+def page_url(mirror: Mirror, name: str) -> str:
+    return mirror.url + (name.replace("/", "%2f") if mirror.ecosystem == "npm" else f"{name}/")
+
+
+def mirror_url(mirror: Mirror, path: str) -> str:
+    # Blob stores read a bare + as a space, so it is the one safe character that gets escaped.
+    return mirror.url + quote(path, safe="/@!:,=()'*")
+
+
+def route(
+    policy: Policy, tool: str, method: str, target: Target, headers: Mapping[str, str] = _NO_HEADERS
+) -> Route | Refusal | None:
+    """The mirror that serves a request, or why it is refused, or None when the tool's rules alone decide.
+
+    Header names are in lower case. Without headers, a foreign registry is known by its paths alone.
+    """
+    packages = policy.packages
+    if not packages.mirrors or target.scheme == "tcp":
+        return None
+    found = locate(packages, method, target, headers)
+    stray = None if found else _stray(packages, method, target, headers)
+    if not found and not stray:
+        return None
+    decision = decide(policy, tool, target, method)
+    if decision.refusal and decision.refusal.violation is Violation.DENIED:
+        return decision.refusal
+    if found:
+        entry = policy.tools.find(tool)
+        # A rule for the host admits a tool to the gate, but does not lend it the mirror's credentials.
+        if (entry and entry.packages) or (decision.allowed and not found.mirror.credentials):
+            return found
+        detail = f"tool {tool} may not install packages from {target.authority}"
+        return Refusal(Violation.NOT_ALLOWED, detail, entry.where if entry else None)
+    rule = decision.rule
+    if rule and rule.scheme and rule.methods and not _is_download(packages, method, target, headers):
+        return None
+    return stray
+
+
+def locate(packages: Packages, method: str, target: Target, headers: Mapping[str, str] = _NO_HEADERS) -> Route | None:
+    """What a request asks of which mirror, whoever makes it."""
+    if not packages.serves(target.host, target.port) or (path := grammar.decode(target.path)) is None:
+        return None
+    # On a shared host, one mirror's grammar must not pass off another's package as a file that needs no inspection.
+    gated = protocols.recognise(_pinned(packages).intersection(INSPECTED), target.path, headers)
+    routes = [r for r in _routes(packages, method, target, path) if r.mirror.ecosystem in INSPECTED or not gated]
+    return next((route for route in routes if route.ask.filename), routes[0] if routes else None)
+
+
+def on_mirror(packages: Packages, ecosystem: str, url: str) -> Route | None:
+    """The route of a link in a package or its metadata, if the gate would inspect what it leads to."""
+    try:
+        found = locate(packages, "GET", Target.from_url(url))
+    except ValueError:
+        return None
+    return found if found and found.mirror.ecosystem == ecosystem and found.ask.kind is Kind.ARTIFACT else None
+
+
+def _roots(packages: Packages, target: Target) -> list[tuple[Mirror, Place]]:
+    """The registry roots on the target's host, the deepest first."""
+    roots = [(mirror, place) for mirror in packages.mirrors for place in (mirror.home, *mirror.replaces)]
+    here = [(mirror, place) for mirror, place in roots if place.holds(target.host, target.port)]
+    return sorted(here, key=lambda root: -len(root[1].prefix))
+
+
+def _below(place: Place, path: str) -> str | None:
+    prefix = unquote(place.prefix)[1:]
+    return path.removeprefix(prefix) if path.startswith(prefix) else None
+
+
+def _routes(packages: Packages, method: str, target: Target, path: str) -> Iterator[Route]:
+    origin = f"{target.scheme}://{target.authority}"
+    roots = _roots(packages, target)
+    for mirror, place in roots:
+        replaced = place != mirror.home
+        if (rest := _below(place, path)) is not None and (ask := _ask(mirror, place, method, rest)):
+            yield Route(mirror, ask, origin + place.prefix, replaced)
+    if method not in _READS:
+        return
+    # Python indexes and cargo registries keep their files beside the index, not below it.
+    for mirror, place in roots:
+        if mirror.ecosystem == "npm":
+            # Older npm swaps only the host of a lockfile's URL, and so drops the mirror's folder.
+            ask = grammar.parse("npm", method, path)
+            ask = ask if ask and ask.kind is Kind.ARTIFACT and place == mirror.home else None
+        elif mirror.ecosystem == "pypi":
+            ask = grammar.parse_file("pypi", path) or (grammar.parse_json_api(path) if place != mirror.home else None)
+        else:
+            ask = grammar.parse_file("cargo", path) if mirror.ecosystem == "cargo" else None
+        if ask:
+            yield Route(mirror, ask, origin + place.prefix, place != mirror.home)
+    for mirror in packages.mirrors:
+        for place in mirror.files:
+            rest = _below(place, path) if place.holds(target.host, target.port) else None
+            if rest is not None and (ask := grammar.parse_file(mirror.ecosystem, rest)):
+                yield Route(mirror, ask, mirror.url)
+
+
+def _ask(mirror: Mirror, place: Place, method: str, rest: str) -> Ask | None:
+    if mirror.ecosystem != "pypi" or place == mirror.home or place.prefix != "/" or method not in _READS:
+        return grammar.parse(mirror.ecosystem, method, rest)
+    # A whole host stands for an index laid out like the public one, where `/help/` is no project.
+    return grammar.parse("pypi", method, rest.removeprefix("simple/")) if rest.startswith("simple/") else None
+
+
+def _stray(packages: Packages, method: str, target: Target, headers: Mapping[str, str]) -> Refusal | None:
+    """Why a request that no mirror serves is still the gate's to refuse."""
+    path = shorten(target.path.partition("?")[0], 200)
+    for mirror, place in _roots(packages, target):
+        if _reaches(place, target):
+            detail = (
+                f"{method} {path} on {target.authority} is no part of an install; "
+                f"the {mirror.ecosystem} mirror serves metadata and downloads only"
+            )
+            return Refusal(Violation.OFF_MIRROR, detail, mirror.where)
+    if method in _READS and (ecosystem := protocols.recognise(_pinned(packages), target.path, headers)):
+        detail = f"{ecosystem} packages come only from the mirror, and {target.authority}{path} is not part of it"
+        return Refusal(Violation.OFF_MIRROR, detail, packages.mirrors_of(ecosystem)[0].where)
+    return None
+
+
+def _reaches(place: Place, target: Target) -> bool:
+    """Whether any server could read the target's path as being inside the place's folder."""
+    folder = tuple(segment.lower() for segment in readings(place.prefix)[-1])
+    return any(tuple(part.lower() for part in path[: len(folder)]) == folder for path in readings(target.path))
+
+
+def _is_download(packages: Packages, method: str, target: Target, headers: Mapping[str, str]) -> bool:
+    if method not in _READS:
+        return False
+    if protocols.recognise(_pinned(packages), target.path, headers):
+        return True
+    inspected = any(mirror.ecosystem in INSPECTED for mirror, _ in _roots(packages, target))
+    return inspected and protocols.could_be_artifact(target.path)
+
+
+def _pinned(packages: Packages) -> set[str]:
+    return {mirror.ecosystem for mirror in packages.mirrors}
