@@ -1,5 +1,6 @@
 """What an agent is about to do, in terms that are the same for every agent."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -11,11 +12,18 @@ SHELL_TOOL = "Bash"
 FETCH_TOOL = "WebFetch"
 # Commands that the agent runs from its own settings, not at the model's request: hooks, a status line.
 HOOK_TOOL = "agent-hook"
+# The name of a server that the agent started, but that is in no settings file we read.
+UNKNOWN_SERVER = "unknown"
+
+
+def mcp_name(server: str) -> str:
+    """A server's name as agents spell it in tool names. `__` would let one server pass for a function of another."""
+    return re.sub(r"_{2,}", "_", re.sub(r"[^A-Za-z0-9_-]", "_", server)).rstrip("_") or UNKNOWN_SERVER
 
 
 def mcp_tool(server: str) -> str:
     """The tool of a whole MCP server. One process serves all its functions, so they cannot be told apart."""
-    return f"mcp__{server}__*"
+    return f"mcp__{mcp_name(server)}__*"
 
 
 class Phase(StrEnum):
@@ -25,6 +33,8 @@ class Phase(StrEnum):
     AFTER_TOOL = "after_tool"
     SUBAGENT_START = "subagent_start"
     SUBAGENT_STOP = "subagent_stop"
+    # No call of this agent or subagent is still running: the ones that got no closing event were refused.
+    IDLE = "idle"
     OTHER = "other"
 
 

@@ -1,0 +1,115 @@
+"""Reads hook payloads and writes hook replies. The three agents' formats are dialects of one."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from egressproxy.agents.model import FETCH_TOOL, SHELL_TOOL, Event, Phase, mcp_name
+from egressproxy.agents.wire import BLOCK, Answer
+from egressproxy.errors import EgressError
+
+PHASES = {
+    "SessionStart": Phase.SESSION_START,
+    "SessionEnd": Phase.SESSION_END,
+    "PreToolUse": Phase.BEFORE_TOOL,
+    "BeforeTool": Phase.BEFORE_TOOL,
+    "PostToolUse": Phase.AFTER_TOOL,
+    "PostToolUseFailure": Phase.AFTER_TOOL,
+    "AfterTool": Phase.AFTER_TOOL,
+    "SubagentStart": Phase.SUBAGENT_START,
+    "SubagentStop": Phase.SUBAGENT_STOP,
+    "PostToolBatch": Phase.IDLE,
+    "Stop": Phase.IDLE,
+    "AfterAgent": Phase.IDLE,
+}
+TOOLS = {"run_shell_command": SHELL_TOOL, "Monitor": SHELL_TOOL, "web_fetch": FETCH_TOOL}
+SUBAGENT_TOOLS = frozenset({"Agent", "Task", "spawn_agent", "invoke_agent"})
+LONGEST_NAME = 256
+
+
+def parse(agent: str, payload: bytes, home: Path | None = None) -> Event:
+    try:
+        data = json.loads(payload)
+    except (ValueError, RecursionError) as error:
+        raise EgressError(f"the hook's payload is not JSON ({error})") from None
+    if not isinstance(data, dict):
+        raise EgressError("the hook's payload is not a JSON object")
+    name = _name(data, "hook_event_name")
+    phase = PHASES.get(name, Phase.OTHER)
+    if phase is Phase.OTHER and "tool_input" in data and not name.startswith("Permission"):
+        raise EgressError(f"the hook's payload is for a tool call, but its event {name!r} is unknown")
+    cwd = data.get("cwd")
+    if not isinstance(cwd, str) or not cwd.startswith("/") or "\0" in cwd:
+        raise EgressError("the hook's payload has no absolute cwd")
+    return Event(
+        agent=agent,
+        phase=phase,
+        session=_name(data, "session_id"),
+        cwd=Path(cwd),
+        subagent=_name(data, "agent_id") if data.get("agent_id") else None,
+        home=home,
+        name=name,
+        **(_call(agent, data, phase) if phase in (Phase.BEFORE_TOOL, Phase.AFTER_TOOL) else {}),
+    )
+
+
+def _name(data: dict[str, Any], key: str) -> str:
+    value = data.get(key)
+    if not isinstance(value, str) or not 0 < len(value) <= LONGEST_NAME or not value.isprintable():
+        raise EgressError(f"the hook's payload has no usable {key}")
+    return value
+
+
+def _call(agent: str, data: dict[str, Any], phase: Phase) -> dict[str, Any]:
+    native, arguments = _name(data, "tool_name"), data.get("tool_input")
+    if not isinstance(arguments, dict):
+        raise EgressError("the hook's payload has no tool_input object")
+    server, function = _mcp(data, native)
+    tool = f"mcp__{server}__{function}" if server else TOOLS.get(native, native)
+    command = arguments.get("command")
+    if native == "Monitor" and command is None:
+        tool = native
+    if tool == SHELL_TOOL and not isinstance(command, str):
+        raise EgressError("the hook's payload is for a shell call, but has no command")
+    return {
+        "tool": tool,
+        "native_tool": native,
+        "call_id": None if agent == "gemini" else _name(data, "tool_use_id"),
+        "command": command if tool == SHELL_TOOL else None,
+        "background": native == "Monitor" or True in map(arguments.get, ("run_in_background", "is_background")),
+        "urls": _urls(arguments) if tool == FETCH_TOOL else (),
+        "mcp_server": server,
+        "starts_subagent": phase is Phase.BEFORE_TOOL and native in SUBAGENT_TOOLS,
+        "arguments": arguments,
+    }
+
+
+def _mcp(data: dict[str, Any], native: str) -> tuple[str | None, str]:
+    if isinstance(context := data.get("mcp_context"), dict):
+        return mcp_name(_name(context, "server_name")), _name(context, "tool_name")
+    if not native.startswith("mcp__"):
+        return None, ""
+    server, _, function = native.removeprefix("mcp__").partition("__")
+    if isinstance(about := data.get("mcp_server"), dict):
+        server = _name(about, "name")
+    return mcp_name(server), function
+
+
+def _urls(arguments: dict[str, Any]) -> tuple[str, ...]:
+    if isinstance(url := arguments.get("url"), str):
+        return (url,)
+    # Gemini CLI takes every word of the prompt that is a URL.
+    return tuple(word for word in str(arguments.get("prompt", "")).split() if "://" in word)
+
+
+def allow(event: Event, context: str = "") -> Answer:
+    """No objection. It never says "allow", which would skip the agent's own permission rules."""
+    if not context:
+        return Answer()
+    output = {"hookSpecificOutput": {"hookEventName": event.name, "additionalContext": context}}
+    return Answer(stdout=json.dumps(output))
+
+
+def deny(reason: str) -> Answer:
+    """Exit code 2 is the one refusal that all three obey. JSON that an agent cannot read lets the tool run."""
+    return Answer(code=BLOCK, stderr=f"egressproxy: {reason}\n")
