@@ -1,0 +1,220 @@
+"""What installing an npm package would run or fetch, under any of npm, pnpm, yarn and bun.
+
+Where clients disagree (which of two package.json files counts, how the root folder is stripped), every reading counts.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from egressproxy.packages.inspect import manifest, shrinkwrap, tar
+from egressproxy.packages.inspect.findings import METADATA, Collector, Findings
+from egressproxy.packages.inspect.limits import Budget, Limits, Malformed, quoted
+from egressproxy.packages.inspect.manifest import Manifest
+from egressproxy.packages.inspect.paths import Parts, fold, inside, is_agent_file, split
+from egressproxy.packages.inspect.streams import decompress
+
+_MANIFEST = "package.json"
+_GYP = "binding.gyp"
+_HOOKS = ".hooks"
+_DECISIVE = (_MANIFEST, _GYP, _HOOKS, shrinkwrap.PATH)
+
+
+@dataclass
+class _Folder:
+    """A folder of the tarball that a client may treat as a package. Its manifests are reduced to what matters."""
+
+    has_manifest: bool = False
+    scripts: list[tuple[str, str]] = field(default_factory=list)
+    dependencies: list[tuple[str, str]] = field(default_factory=list)
+    always_has_install: bool = True
+    has_gyp: bool = False
+    hooks: list[str] = field(default_factory=list)
+
+
+def inspect_npm_metadata(version: dict[str, Any]) -> Findings:
+    """Inspect one version of a package's registry document. npm runs a script that appears only there."""
+    found = Collector(Limits())
+    for event, command in manifest.scripts(version, manifest.INSTALL_EVENTS):
+        found.script(event, METADATA, command)
+    for name, spec in manifest.foreign_dependencies(version):
+        found.dependency(name, spec, METADATA)
+    return found.findings("npm", version.get("name"), version.get("version"), bundles=manifest.declares_bundle(version))
+
+
+def inspect_tarball(file: BinaryIO, size: int, limits: Limits) -> Findings:
+    return _Tarball(file, size, limits).inspect()
+
+
+class _Tarball:
+    def __init__(self, file: BinaryIO, size: int, limits: Limits) -> None:
+        self._file, self._size, self._limits = file, size, limits
+        self._found = Collector(limits)
+        self._folders: dict[Parts, _Folder] = {}
+        self._links: set[Parts] = set()
+        self._bundles = False
+        self._identity: tuple[object, object] = (None, None)
+
+    def inspect(self) -> Findings:
+        has_modules = self._read_root()
+        root = self._folders.get((), _Folder())
+        if not root.has_manifest:
+            raise Malformed("the tarball has no package.json in its root folder")
+        # Other folders matter to few packages, and many carry test fixtures that are invalid on purpose.
+        if has_modules or any(manifest.folder_of(name, spec) is not None for name, spec in root.dependencies):
+            self._read_subfolders()
+        installed: list[Parts] = [()]
+        for path, folder in self._folders.items():
+            if path and _is_module(path):
+                if self._bundles:
+                    installed.append(path)
+                else:
+                    self._report_scripts(path, folder, manifest.INSTALL_EVENTS, "dormant")
+        for path in installed:
+            self._report_scripts(path, self._folders[path], manifest.INSTALL_EVENTS, "scripts")
+        self._follow_dependencies(installed)
+        return self._found.findings("npm", *self._identity, bundles=self._bundles)
+
+    def _entries(self) -> Iterator[tuple[tar.Entry, list[Parts]]]:
+        self._file.seek(0)
+        if self._file.read(2) != b"\x1f\x8b":
+            raise Malformed("the file is not a gzip archive")
+        self._file.seek(0)
+        for entry in tar.entries(decompress(self._file, "gzip"), Budget(self._limits, self._size)):
+            yield entry, _destinations(entry)
+
+    def _read_root(self) -> bool:
+        has_modules = False
+        for entry, paths in self._entries():
+            self._check_links(entry, paths)
+            if entry.kind != "file":
+                continue
+            if is_agent_file(parts := split(entry.name)):
+                self._found.agent_file("/".join(parts[1:] or parts))
+            has_modules = has_modules or any(path[0] == "node_modules" for path in paths)
+            at_root = [path for path in paths if path[0] in _DECISIVE]
+            content = entry.read() if (_MANIFEST,) in at_root or (shrinkwrap.PATH,) in at_root else b""
+            for path in at_root:
+                if path == (_MANIFEST,):
+                    self._root_manifest(manifest.readings(content, _MANIFEST))
+                elif path == (shrinkwrap.PATH,):
+                    for lock in manifest.readings(content, shrinkwrap.PATH):
+                        self._bundles |= shrinkwrap.inspect(lock, self._found)
+                else:
+                    self._note_build_file((), path)
+        return has_modules
+
+    def _root_manifest(self, readings: list[Manifest]) -> None:
+        self._identity = readings[0].get("name"), readings[0].get("version")
+        self._bundles |= any(map(manifest.declares_bundle, readings))
+        self._note_manifest((), readings)
+
+    def _read_subfolders(self) -> None:
+        for entry, paths in self._entries():
+            if entry.kind != "file":
+                continue
+            for path in paths:
+                for depth in range(1, len(path)):
+                    if path[depth] in (_GYP, _HOOKS):
+                        self._note_build_file(path[:depth], path[depth:])
+            if folders := [path[:-1] for path in paths if len(path) > 1 and path[-1] == _MANIFEST]:
+                content = entry.read()
+                try:
+                    readings = manifest.readings(content, _MANIFEST)
+                except Malformed:
+                    readings = [{"scripts": {"install": "unknown, since this file is not valid JSON"}}]
+                for folder in folders:
+                    self._note_manifest(folder, readings)
+
+    def _check_links(self, entry: tar.Entry, paths: list[Parts]) -> None:
+        """npm drops links and yarn makes them, so no file that decides anything may be reached through one."""
+        for path in paths:
+            if self._links and self._through_link(path):
+                raise Malformed(f"{quoted(entry.name)} would be written through a link")
+            if entry.kind == "link" and path[-1] in _DECISIVE:
+                raise Malformed(f"{quoted(entry.name)} is a link, which only some clients would follow")
+        if entry.kind == "link":
+            if len(split(entry.name)) < 2:
+                raise Malformed(f"the root folder {quoted(entry.name)} is a link")
+            self._found.count()
+            self._links.update(paths)
+
+    def _through_link(self, path: Parts) -> bool:
+        return any(path[:depth] in self._links for depth in range(1, len(path) + 1))
+
+    def _folder(self, path: Parts) -> _Folder:
+        if path not in self._folders:
+            self._found.count()
+        return self._folders.setdefault(path, _Folder())
+
+    def _note_manifest(self, path: Parts, readings: list[Manifest]) -> None:
+        folder = self._folder(path)
+        folder.has_manifest = True
+        for reading in readings:
+            scripts = list(manifest.scripts(reading, manifest.FOLDER_EVENTS))
+            folder.always_has_install &= any(event == "install" for event, _ in scripts)
+            folder.scripts += scripts
+            for dependency in manifest.foreign_dependencies(reading, development=not _is_module(path)):
+                self._found.count()
+                folder.dependencies.append(dependency)
+
+    def _note_build_file(self, path: Parts, below: Parts) -> None:
+        if below[0] == _GYP:
+            self._folder(path).has_gyp = True
+        elif below[0] == _HOOKS and len(below) > 1:
+            self._found.count()
+            self._folder(path).hooks.append("/".join(below))
+
+    def _report_scripts(self, path: Parts, folder: _Folder, events: tuple[str, ...], group: str) -> None:
+        for event, command in folder.scripts:
+            if event in events:
+                self._found.script(event, "/".join((*path, _MANIFEST)), command, group=group)
+        # An install script takes the place of the implied build.
+        if folder.has_gyp and not (folder.has_manifest and folder.always_has_install):
+            self._found.script(_GYP, "/".join((*path, _GYP)), "node-gyp rebuild", group=group)
+        for hook in folder.hooks:
+            self._found.script("hook", "/".join((*path, hook)), "pnpm builds a package with .hooks", group=group)
+
+    def _follow_dependencies(self, installed: list[Parts]) -> None:
+        pending, seen = list(installed), set(installed)
+        while pending:
+            path = pending.pop()
+            source = "/".join((*path, _MANIFEST))
+            for name, spec in self._folders[path].dependencies:
+                relative = manifest.folder_of(name, spec)
+                target = None if relative is None else inside(path, relative)
+                folder = None if target is None else self._folders.get(target)
+                if target is None or folder is None or not folder.has_manifest or self._through_link(target):
+                    self._found.dependency(name, spec, source)
+                    continue
+                self._found.dependency(name, spec, source, group="local")
+                self._report_scripts(target, folder, manifest.FOLDER_EVENTS, "scripts")
+                if target not in seen:
+                    seen.add(target)
+                    pending.append(target)
+
+
+def _destinations(entry: tar.Entry) -> list[Parts]:
+    """Each path below the package at which some client would put an entry."""
+    found = []
+    for name in dict.fromkeys((entry.name, entry.short_name)):
+        # A short name may be cut anywhere, even just after two dots.
+        parts = fold(split(name if name == entry.name else name.rstrip(".")))
+        # yarn 4 tidies a name and then drops the root folder; npm drops whatever precedes the first slash, which may
+        # be "." or nothing; pnpm keeps a name that has no folder.
+        found.append(parts[1:])
+        if name.startswith(("/", "./", "\\", ".\\")) or (len(parts) == 1 and entry.kind == "file"):
+            found.append(parts)
+        if "\\" in name.partition("/")[0]:
+            found.append(fold(split(name.partition("/")[2])))
+    return [path for path in dict.fromkeys(found) if path]
+
+
+def _is_module(path: Parts) -> bool:
+    """Whether a folder is the package itself, or sits where Node looks for one of its dependencies."""
+    while path:
+        step = 3 if len(path) > 1 and path[1].startswith("@") else 2
+        if path[0] != "node_modules" or len(path) < step:
+            return False
+        path = path[step:]
+    return True
