@@ -5,9 +5,11 @@ import hashlib
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from egressproxy.policy.model import Policy
+from egressproxy.policy.names import join_authority
 from egressproxy.policy.sections.mirrors import Mirror
 from egressproxy.policy.sections.packages import Packages
 
@@ -41,20 +43,19 @@ def variables(policy: Policy, cache_root: Path) -> dict[str, str]:
 
 
 def _npm(mirror: Mirror, caches: Path) -> dict[str, str]:
-    settings = {
-        "registry": mirror.url,
-        "fetch_timeout": str(TIMEOUT * 1000),
-        "cache": str(caches / "npm"),
-    }
-    pnpm = {**settings, "store_dir": str(caches / "pnpm-store"), "cache_dir": str(caches / "pnpm")}
-    del pnpm["cache"]
+    shared = {"registry": mirror.url, "fetch_timeout": str(TIMEOUT * 1000)}
+    npm = shared | {"cache": str(caches / "npm")}
+    pnpm = shared | {"store_dir": str(caches / "pnpm" / "store"), "cache_dir": str(caches / "pnpm" / "cache")}
     return {
         # Either spelling may be inherited, and npm takes whichever comes last.
-        **{f"npm_config_{name}": value for name, value in settings.items()},
-        **{f"NPM_CONFIG_{name.upper()}": value for name, value in settings.items()},
+        **{f"npm_config_{name}": value for name, value in npm.items()},
+        **{f"NPM_CONFIG_{name.upper()}": value for name, value in npm.items()},
         **{f"pnpm_config_{name}": value for name, value in pnpm.items()},
-        "npm_config_store_dir": pnpm["store_dir"],
-        "npm_config_cache_dir": pnpm["cache_dir"],
+        # pnpm 10 reads npm's variables, and npm warns of one that it does not know. PNPM_HOME draws no warning,
+        # but it also moves global programs, so it is only for a pnpm that arrives later.
+        **(
+            {"npm_config_store_dir": pnpm["store_dir"]} if shutil.which("pnpm") else {"PNPM_HOME": str(caches / "pnpm")}
+        ),
         "COREPACK_NPM_REGISTRY": mirror.url.rstrip("/"),
         "YARN_NPM_REGISTRY_SERVER": mirror.url.rstrip("/"),
         "YARN_HTTP_TIMEOUT": str(TIMEOUT * 1000),
@@ -76,16 +77,25 @@ def _pypi(mirror: Mirror, caches: Path) -> dict[str, str]:
         "PIP_DEFAULT_TIMEOUT": str(TIMEOUT),
         "PIP_CACHE_DIR": str(caches / "pip"),
         **({"PIP_TRUSTED_HOST": mirror.root.authority} if mirror.root.scheme == "http" else {}),
-        "UV_DEFAULT_INDEX": mirror.url.rstrip("/"),
+        # `uv add` would write these two into pyproject.toml, so the older pair names the mirror.
+        "UV_DEFAULT_INDEX": "",
         "UV_INDEX": "",
-        "UV_INDEX_URL": "",
-        "UV_EXTRA_INDEX_URL": "",
+        "UV_INDEX_URL": mirror.url.rstrip("/"),
+        # uv takes a lockfile for outdated unless its index is configured. Each of these is the mirror.
+        "UV_EXTRA_INDEX_URL": " ".join(url.rstrip("/") for url in (mirror.url, *_replaced_indexes(mirror))),
         "UV_FIND_LINKS": "",
         "UV_HTTP_TIMEOUT": str(TIMEOUT),
         "UV_CACHE_DIR": str(caches / "uv"),
         "POETRY_REQUESTS_TIMEOUT": str(TIMEOUT),
         "POETRY_CACHE_DIR": str(caches / "poetry"),
     }
+
+
+def _replaced_indexes(mirror: Mirror) -> Iterator[str]:
+    for place in mirror.replaces:
+        if not place.host.wildcard:
+            authority = join_authority(place.host.host, None if 443 in place.ports else min(place.ports))
+            yield f"https://{authority}{'/simple' if place.prefix == '/' else place.prefix}"
 
 
 def _generation(policy: Policy) -> str:
