@@ -38,7 +38,11 @@ _NO_WORKAROUND = "Do not try to work around this block."
 
 # violation: (title, what to do instead)
 _WORDS = {
-    _V.NOT_ALLOWED: ("Destination not allowed", "Use an allowed source, or tell the user what you need and why."),
+    _V.NOT_ALLOWED: (
+        "Destination not allowed",
+        "Use an allowed source, or tell the user what you need and why. To ask an operator, POST JSON with"
+        " record_id and reason to http://egressproxy.internal/proposals through this proxy.",
+    ),
     _V.DENIED: ("Destination denied", "Go on without this destination, and tell the user that it is denied."),
     _V.BAD_CREDENTIAL: ("Proxy credential not valid", "Keep the proxy variables as given, or start a new tool call."),
     _V.NAME_MISMATCH: ("Host names disagree", "Use one host name in the URL, the Host header and TLS."),
@@ -67,6 +71,7 @@ _RELAXED_BY_AUDIT = frozenset(
     {
         _V.NOT_ALLOWED,
         _V.DENIED,
+        _V.PROTOCOL_NOT_ALLOWED,
         _V.DNS_DEVIATION,
         _V.OFF_MIRROR,
         _V.UNSIGNED_SCRIPT,

@@ -32,7 +32,7 @@ _MAX_TEXT = 8192
 _MAX_HEADERS, _MAX_HEADER = 100, 1024
 _URLS = frozenset({"url", "rerouted_to"})
 _HEADERS = frozenset({"headers", "response_headers"})
-_TEXTS = frozenset({"host", "method", "detail", "error", "summary", "notes", "package", "files"})
+_TEXTS = frozenset({"host", "method", "detail", "error", "summary", "notes", "package", "files", "findings"})
 _NAMES = frozenset({"session", "call_id", "tool", "host"})
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 

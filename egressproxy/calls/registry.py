@@ -1,0 +1,177 @@
+"""Calls and their credentials.
+
+A token is a random key with its HMAC. What it stands for is in the shared state, under the key alone, so the store
+holds nothing that could be used as a credential, and a forged token costs no look-up.
+"""
+
+import base64
+import binascii
+import hmac
+import os
+import platform
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from egressproxy.calls.ancestry import fingerprint
+from egressproxy.calls.identity import Identity
+from egressproxy.errors import EgressError
+from egressproxy.files import locked, write_atomic
+from egressproxy.refusal import Refusal, Refused, Violation
+from egressproxy.state import State
+from egressproxy.store.shared import Shared
+from egressproxy.trace.writer import Trace
+
+SPACE = "calls"
+USER = "call"
+MAX_NAME = 512
+_KEY_BYTES, _MAC_BYTES = 12, 18
+_EXPIRED_KEPT = 3600
+
+
+@dataclass(frozen=True)
+class Call:
+    key: str
+    token: str = field(repr=False)
+    tool: str
+    call_id: str
+    session: str | None
+
+
+class Calls:
+    def __init__(self, state: State, shared: Shared, trace: Trace) -> None:
+        self._shared, self._trace = shared, trace
+        self._secret = _secret(state)
+        self._node = _node()
+        self.key_in = lru_cache(maxsize=4096)(self._key_in)
+        self.after_close = 0.0
+        """How long a closed call keeps its identity. The policy sets it."""
+
+    async def open(
+        self,
+        tool: str,
+        call_id: str | None = None,
+        session: str | None = None,
+        *,
+        ttl: float | None = None,
+        owner: int | None = None,
+        summary: str | None = None,
+        standing: bool = False,
+        candidates: Sequence[str] = (),
+        **details: Any,
+    ) -> Call:
+        """Open a call that ends after `ttl`, when the process `owner` exits, or when it is closed.
+
+        A `standing` credential proves a tool but no single call, so its records have no call id. `details` are stored
+        with the call in the trace, unredacted.
+        """
+        for name, value in (("tool", tool), ("call_id", call_id), ("session", session)):
+            if value is not None and not (0 < len(value) <= MAX_NAME and value.isprintable()):
+                raise EgressError(f"The {name} must be 1 to {MAX_NAME} printable characters.")
+        raw = os.urandom(_KEY_BYTES)
+        key = raw.hex()
+        call = Call(key, _encode(raw + self._mac(raw)), tool, call_id or f"call_{os.urandom(6).hex()}", session)
+        names = {"tool": tool, "call_id": call.call_id, "session": session}
+        entry = names | {
+            "standing": standing,
+            "candidates": list(candidates),
+            "expires": None if ttl is None else time.time() + ttl,
+            "owner": None if owner is None else [self._node, owner, fingerprint(owner)],
+        }
+        await self._trace.event("call", key, details | names | {"summary": summary, "standing": standing or None})
+        await self._shared.put(SPACE, key, entry, None if ttl is None else ttl + _EXPIRED_KEPT)
+        return call
+
+    def open_calls(
+        self, call_id: str | None = None, session: str | None = None
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Keys and entries of the calls that are neither closed nor expired."""
+        now = time.time()
+        for key, entry in self._shared.items(SPACE):
+            wanted = call_id in (None, entry["call_id"]) and session in (None, entry["session"])
+            if wanted and "closed" not in entry and (entry["expires"] or now) >= now:
+                yield key, entry
+
+    async def close(self, key: str) -> bool:
+        entry = self._shared.get(SPACE, key)
+        if entry is None or "closed" in entry:
+            return False
+        await self._shared.put(SPACE, key, entry | {"closed": time.time()}, self.after_close + _EXPIRED_KEPT)
+        await self._trace.event("call_end", key, {name: entry[name] for name in ("tool", "call_id", "session")})
+        return True
+
+    async def close_orphans(self) -> None:
+        """Close the calls whose process on this machine is gone."""
+        for key, entry in list(self.open_calls()):
+            if entry["owner"] and entry["owner"][0] == self._node:
+                _, pid, started = entry["owner"]
+                if started is None or fingerprint(pid) != started:
+                    await self.close(key)
+
+    async def identify(self, header: str) -> Identity:
+        """The call behind a Proxy-Authorization header. Raises Refused if it is not one of ours."""
+        key = self.key_in(header)
+        if key is None:
+            raise Refused(Refusal(Violation.BAD_CREDENTIAL, "the proxy credential was not issued by this proxy"))
+        entry = self._shared.get(SPACE, key)
+        if entry is None:
+            # Another process may have opened it a moment ago.
+            await self._shared.sync()
+            entry = self._shared.get(SPACE, key)
+        if entry is None:
+            return Identity(key=key)
+        call_id, attribution = (None, "none") if entry["standing"] else (entry["call_id"], "credential")
+        candidates = tuple(entry["candidates"])
+        return Identity(
+            entry["tool"], entry["session"], call_id, attribution, candidates, False, "closed" in entry, key
+        )
+
+    def lapsed(self, key: str) -> Refusal | None:
+        """Why a credential no longer works, if it does not."""
+        entry, now = self._shared.get(SPACE, key), time.time()
+        if entry is None or (entry["expires"] or now) < now:
+            return Refusal(Violation.BAD_CREDENTIAL, "the proxy credential has expired")
+        if entry.get("closed", now) + self.after_close < now:
+            return Refusal(Violation.BAD_CREDENTIAL, "the call that this proxy credential belongs to has ended")
+        return None
+
+    def _key_in(self, header: str) -> str | None:
+        scheme, _, encoded = header.strip().partition(" ")
+        try:
+            user, _, token = base64.b64decode(encoded.strip(), validate=True).decode().partition(":")
+            raw = base64.urlsafe_b64decode(token)[:_KEY_BYTES]
+        except (ValueError, binascii.Error):
+            return None
+        genuine = hmac.compare_digest(token.encode(), _encode(raw + self._mac(raw)).encode())
+        return raw.hex() if genuine and scheme.lower() == "basic" and user == USER else None
+
+    def _mac(self, raw: bytes) -> bytes:
+        return hmac.digest(self._secret, b"egressproxy call 1\n" + raw, "sha256")[:_MAC_BYTES]
+
+
+def _encode(data: bytes) -> str:
+    """Key and MAC make a multiple of three bytes, so there is no padding for a client to mangle."""
+    return base64.urlsafe_b64encode(data).decode()
+
+
+def _secret(state: State) -> bytes:
+    folder = state.folder("ca")
+    path = folder / "token.key"
+    with locked(folder / "lock"):
+        if not path.exists():
+            write_atomic(path, os.urandom(32))
+    secret = path.read_bytes()
+    if len(secret) < 32:
+        raise EgressError(f"{path} is damaged. Delete it to have a new one made; open calls then end.")
+    return secret
+
+
+def _node() -> str:
+    """Process ids mean something only on one machine, in one namespace."""
+    namespace = ""
+    with suppress(OSError):
+        namespace = os.readlink("/proc/self/ns/pid")
+    return f"{platform.node()} {namespace}"

@@ -1,0 +1,75 @@
+"""The variables that put a program behind the proxy. Clients disagree on names and case, so there are many."""
+
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from egressproxy.calls.ancestry import MARKER
+from egressproxy.files import write_atomic
+from egressproxy.state import State
+
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_BOTH_CASES_PROXY = ("http_proxy", "https_proxy", "all_proxy", "npm_config_proxy", "npm_config_https_proxy")
+# These beat the proxy that a client's own configuration file names.
+_PROXY = ("PIP_PROXY", "YARN_HTTP_PROXY", "YARN_HTTPS_PROXY", "CARGO_HTTP_PROXY")
+_BUNDLE = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
+    *("npm_config_cafile", "NPM_CONFIG_CAFILE", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "CODEX_CA_CERTIFICATE"),
+    *("HTTPLIB2_CA_CERTS", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE"),
+    *("NIX_SSL_CERT_FILE", "DENO_CERT", "CONDA_SSL_VERIFY", "BUNDLE_SSL_CA_CERT"),
+)
+
+
+@dataclass(frozen=True)
+class TrustFiles:
+    bundle: Path
+    """The system's roots, the company's and our CA, since most variables replace the trust store."""
+    wgetrc: Path
+
+    @classmethod
+    def write(cls, state: State, ca: str, roots: str) -> "TrustFiles":
+        folder, text = state.folder(state.public.name), roots + ca
+        # Named by content: proxies with different policies may share the state folder.
+        stem = sha256(text.encode()).hexdigest()[:12]
+        files = cls(folder / f"bundle-{stem}.pem", folder / f"wgetrc-{stem}")
+        wanted = {
+            files.bundle: text,
+            files.wgetrc: f"ca_certificate = {files.bundle}\nuse_proxy = on\n",
+            folder / "ca.pem": ca,
+        }
+        for path, content in wanted.items():
+            if not path.exists() or path.read_text(errors="replace") != content:
+                write_atomic(path, content, 0o644)
+        return files
+
+
+def proxy_variables(proxy_url: str, trust: TrustFiles) -> dict[str, str]:
+    lower = dict.fromkeys(_BOTH_CASES_PROXY, proxy_url) | dict.fromkeys(
+        ("no_proxy", "npm_config_noproxy"), ",".join(LOOPBACK)
+    )
+    connect = shlex.join([sys.executable, "-I", "-m", "egressproxy", "connect"])
+    return {
+        **{name.upper(): value for name, value in lower.items()},
+        **lower,
+        **dict.fromkeys(_PROXY, proxy_url),
+        **dict.fromkeys(_BUNDLE, str(trust.bundle)),
+        "WGETRC": str(trust.wgetrc),
+        "NODE_USE_ENV_PROXY": "1",
+        "GIT_HTTP_PROXY_AUTHMETHOD": "basic",
+        "GIT_CONFIG_PARAMETERS": f"'http.proxy={proxy_url}'",
+        "GIT_SSH_COMMAND": f"ssh -o {shlex.quote(f'ProxyCommand={connect} %h %p')}",
+    }
+
+
+def child_environment(inherited: Mapping[str, str], call: Mapping[str, str], call_id: str) -> dict[str, str]:
+    """The whole environment of a command that runs as a call."""
+    replaced = {name.lower() for name in call}
+    merged = {name: value for name, value in inherited.items() if name.lower() not in replaced} | dict(call)
+    if (ssh := inherited.get("GIT_SSH_COMMAND")) and "GIT_SSH_COMMAND" in call:
+        merged["GIT_SSH_COMMAND"] = ssh + call["GIT_SSH_COMMAND"].removeprefix("ssh")
+    if (git := inherited.get("GIT_CONFIG_PARAMETERS")) and "GIT_CONFIG_PARAMETERS" in call:
+        merged["GIT_CONFIG_PARAMETERS"] = f"{git} {call['GIT_CONFIG_PARAMETERS']}"
+    return merged | {MARKER: call_id}

@@ -1,0 +1,139 @@
+"""The one door. Every upstream socket opens here, to an address that was vetted.
+
+A Route is the only way in, and `open` checks it again, so a crashed or skipped check upstairs opens nothing.
+"""
+
+import asyncio
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import aiohappyeyeballs
+
+from egressproxy.net import own_ports
+from egressproxy.net.failure import UpstreamFailure
+from egressproxy.net.resolver import Answer, Resolver
+from egressproxy.net.sockets import HeadTooLarge, keep_alive, read_head
+from egressproxy.policy.addresses import vet_answer, vet_name
+from egressproxy.policy.model import Policy
+from egressproxy.policy.names import is_address, join_authority
+from egressproxy.refusal import Refusal, Refused, Violation
+from egressproxy.state import State
+from egressproxy.text import printable
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    policy: Policy
+    host: str
+    port: int
+    granted: bool
+    answer: Answer | None
+    """None when nothing was resolved: the upstream proxy will do that, or the name itself was refused."""
+    refusal: Refusal | None = None
+    proxy: "Route | None" = None
+
+    def fields(self) -> dict[str, Any]:
+        """The record's `address` and `dns`."""
+        if self.proxy:
+            via = join_authority(self.proxy.host, self.proxy.port)
+            return {"dns": {"cnames": [], "answers": [], "pinned": False, "upstream_proxy": via}}
+        if self.answer is None:
+            return {}
+        if is_address(self.host):
+            return {"address": self.host}
+        dns = {"cnames": self.answer.cnames, "answers": self.answer.addresses, "pinned": True}
+        return {"address": self.answer.addresses[0], "dns": dns}
+
+    def refusal_under(self, policy: Policy) -> Refusal | None:
+        """What `policy` says of the name and of the answer that this route has."""
+        refusal = None
+        if self.answer:
+            addresses, cnames = self.answer.addresses, self.answer.cnames
+            refusal = vet_answer(policy.dns, self.host, addresses, cnames, granted=self.granted)
+        return refusal or vet_name(policy.dns, self.host, granted=self.granted)
+
+
+def stands(policy: Policy, refusal: Refusal | None) -> bool:
+    """Whether there is a refusal that this policy's mode does not relax."""
+    return refusal is not None and not (policy.audit and refusal.relaxable)
+
+
+class Door:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.resolver = Resolver()
+
+    async def route(self, policy: Policy, host: str, port: int, *, granted: bool = False) -> Route:
+        """Resolve and vet a canonical host that the rules allow. The caller must look at `refusal`."""
+        refusal = vet_name(policy.dns, host, granted=granted)
+        if stands(policy, refusal):
+            return Route(policy, host, port, granted, None, refusal)
+        upstream = policy.upstream_proxy
+        # The upstream proxy would take a loopback name for its own machine.
+        if not upstream or not upstream.carries(host) or host == "localhost" or host.endswith(".localhost"):
+            return await self._direct(policy, host, port, granted, refusal)
+        answer = None
+        if is_address(host):
+            literal = await self._direct(policy, host, port, granted, None)
+            if literal.refusal:
+                return literal
+            answer = literal.answer
+        proxy = await self._direct(policy, upstream.host, upstream.port, True, None)
+        return Route(policy, host, port, granted, answer, proxy.refusal or refusal, proxy)
+
+    async def _direct(self, policy: Policy, host: str, port: int, granted: bool, refusal: Refusal | None) -> Route:
+        answer = Answer((host,)) if is_address(host) else await self.resolver.resolve(host, policy.dns.resolvers)
+        refusal = self._vet(policy, host, port, answer, granted) or refusal
+        return Route(policy, host, port, granted, answer, refusal)
+
+    def _vet(self, policy: Policy, host: str, port: int, answer: Answer, granted: bool) -> Refusal | None:
+        for address in answer.addresses:
+            if own_ports.is_own(self._state, address, port):
+                detail = f"{join_authority(host, port)} is one of the proxy's own ports"
+                return Refusal(Violation.PRIVATE_ADDRESS, detail)
+        return vet_answer(policy.dns, host, answer.addresses, answer.cnames, granted=granted)
+
+    async def open(self, route: Route, *, plain_http: bool = False) -> socket.socket:
+        """A connected socket. With `plain_http` and `route.proxy`, the caller sends that proxy absolute URLs."""
+        hop = route.proxy or route
+        vetted = hop.answer and self._vet(hop.policy, hop.host, hop.port, hop.answer, hop.granted)
+        for refusal in (route.refusal, vetted):
+            if refusal and stands(route.policy, refusal):
+                raise Refused(refusal)
+        assert hop.answer
+        peer = f"{'the upstream proxy ' if route.proxy else ''}{join_authority(hop.host, hop.port)}"
+        try:
+            async with asyncio.timeout(route.policy.limits.connect_timeout):
+                sock = await _connect(hop.answer.addresses, hop.port)
+                try:
+                    if route.proxy and not plain_http:
+                        await _ask_for_tunnel(sock, route)
+                except BaseException:
+                    sock.close()
+                    raise
+        except (OSError, EOFError, HeadTooLarge) as error:
+            raise UpstreamFailure.of(error, peer) from None
+        return sock
+
+
+async def _connect(addresses: tuple[str, ...], port: int) -> socket.socket:
+    candidates: list[Any] = [
+        (socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, port))
+        for address in addresses
+    ]
+    sock = await aiohappyeyeballs.start_connection(candidates, happy_eyeballs_delay=0.25)
+    keep_alive(sock)
+    return sock
+
+
+async def _ask_for_tunnel(sock: socket.socket, route: Route) -> None:
+    assert route.policy.upstream_proxy
+    target = join_authority(route.host, route.port)
+    lines = [f"CONNECT {target} HTTP/1.1", f"Host: {target}"]
+    if authorization := route.policy.upstream_proxy.authorization():
+        lines.append(f"Proxy-Authorization: {authorization}")
+    await asyncio.get_running_loop().sock_sendall(sock, "\r\n".join([*lines, "", ""]).encode())
+    status = (await read_head(sock)).partition(b"\n")[0].decode("latin-1").strip().partition(" ")[2]
+    if not status.startswith("2"):
+        raise UpstreamFailure(f"the upstream proxy answered {printable(status[:100])!r} for {target}")

@@ -1,0 +1,83 @@
+"""Reading from a bare socket without taking more than is needed, so that the rest can go to TLS or to a relay."""
+
+import asyncio
+import re
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+MAX_HEAD = 64 * 1024
+END_OF_HEAD = re.compile(rb"\n\r?\n")
+
+
+class HeadTooLarge(Exception):
+    def __str__(self) -> str:
+        return f"the headers are larger than the limit of {MAX_HEAD >> 10} KiB"
+
+
+def keep_alive(sock: socket.socket) -> None:
+    """Send small writes at once, and notice a peer that has vanished."""
+    with suppress(OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_KEEPIDLE"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120)
+
+
+async def ready(sock: socket.socket, *, write: bool = False) -> None:
+    loop, descriptor = asyncio.get_running_loop(), sock.fileno()
+    woken = loop.create_future()
+
+    def wake() -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    (loop.add_writer if write else loop.add_reader)(descriptor, wake)
+    try:
+        await woken
+    finally:
+        (loop.remove_writer if write else loop.remove_reader)(descriptor)
+
+
+async def peek(sock: socket.socket, enough: Callable[[bytes], object] = bool) -> bytes:
+    """Wait until the unread bytes are `enough`, and leave them unread. Raises EOFError if the peer sends none."""
+    seen, pause = 0, 0.001
+    while True:
+        try:
+            data = sock.recv(MAX_HEAD, socket.MSG_PEEK)
+        except BlockingIOError:
+            await ready(sock)
+            continue
+        if not data:
+            raise EOFError("the peer closed the connection")
+        if enough(data):
+            return data
+        if len(data) == MAX_HEAD:
+            raise HeadTooLarge
+        # Unread bytes keep a socket readable, so there is no event to wait for.
+        seen, pause = len(data), 0.001 if len(data) > seen else min(pause * 2, 0.5)
+        await asyncio.sleep(pause)
+
+
+async def read_head(sock: socket.socket) -> bytes:
+    """One HTTP head, and not a byte more."""
+    head = b""
+    while True:
+        unread = await peek(sock)
+        end = END_OF_HEAD.search(head + unread, max(0, len(head) - 2))
+        head += sock.recv(end.end() - len(head) if end else len(unread))
+        if len(head) > MAX_HEAD:
+            raise HeadTooLarge
+        if end:
+            return head
+
+
+async def linger(sock: socket.socket, last_words: bytes) -> None:
+    """Send a last answer. Closing with bytes unread would reset the connection and could destroy it."""
+    loop = asyncio.get_running_loop()
+    with suppress(OSError):
+        async with asyncio.timeout(1):
+            await loop.sock_sendall(sock, last_words)
+            sock.shutdown(socket.SHUT_WR)
+            while await loop.sock_recv(sock, 65536):
+                await asyncio.sleep(0)

@@ -1,0 +1,5 @@
+from egressproxy.pipeline.stage import Stage
+
+
+class Checkpoints(Stage):
+    pass
