@@ -165,7 +165,7 @@ def _shaped(data: bytes, shape: int) -> Iterable[Match]:
         body_start, _ = body.search(data[start:shortest_end]) or (0, 0)
         if (
             lookalikes.is_placeholder(kind, data[start + body_start : min(end, shortest_end + 1024)])
-            or (kind.weak and lookalikes.is_inside_encoded_data(data, start, end, shortest_end))
+            or (kind.weak and lookalikes.is_inside_encoded_data(kind, data, start, end))
             or (kind.name == "aws_access_key" and lookalikes.is_signature_scope(data, end))
         ):
             # A real one may begin inside the lookalike. Going back a bounded way keeps the search linear.

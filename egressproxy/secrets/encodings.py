@@ -86,7 +86,7 @@ def _unwrapped(data: bytes) -> bytes:
 def _wrapped_run(data: bytes, start: int, end: int, floor: int, alphabet: bytes) -> tuple[int, int]:
     alphabet += _BREAKS + b"\\"
     low, high = run_start(data, start, alphabet, floor), run_end(data, end, alphabet)
-    return low, low + len(data[low:high].rstrip(_BREAKS + b"\\"))
+    return low, low + len(data[low:high].rstrip(_BREAKS + b"\\ "))
 
 
 def _base64(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
@@ -136,12 +136,12 @@ def _percent(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]
     yield Decoded(binascii.a2b_qp(quoted), low, high, _PERCENT_ESCAPE)
 
 
-_BACKSLASH_ESCAPE = re.compile(rb"\\(?:/|(?:u00|x)([0-7][0-9a-fA-F]))")
+_BACKSLASH_ESCAPE = re.compile(rb"\\(?:([/\\])|(?:u00|x)([0-7][0-9a-fA-F]))")
 
 
 def _backslash(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
     low, high = _window(data, start, end)
-    decoded = _BACKSLASH_ESCAPE.sub(lambda found: binascii.a2b_hex(found[1] or b"2f"), data[low:high])
+    decoded = _BACKSLASH_ESCAPE.sub(lambda found: found[1] or binascii.a2b_hex(found[2]), data[low:high])
     yield Decoded(decoded, low, high, _BACKSLASH_ESCAPE)
 
 
@@ -164,6 +164,7 @@ _ESCAPED_PAIR = rf"\\x{_TEXT_PAIR}"
 def encodings(values: Iterable[bytes]) -> tuple[Encoding, ...]:
     """All encodings. The general triggers need 20 printable bytes, so other exact `values` add their own."""
     odd = [value[:40] for value in values if len(value) < 20 or not (value.isascii() and value.decode().isprintable())]
+    odd += [core for value in odd if len(value) < 16 for core in base64_cores(value)]
     in_base64 = "".join(
         "|" + _WRAP.join(form.decode()).replace("+", "[+-]").replace("/", "[/_]")
         for value in odd

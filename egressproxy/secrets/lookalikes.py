@@ -21,6 +21,7 @@ _VARIABLE = re.compile(
     rb"\$\{[^}]*\}+|\$\([^)]*\)|\$[A-Z_]+\d?|\$[a-z_]+|#?\{[^}]*\}+|<[^>]*>|\[\w*\]|%(?:\(\w+\))?[sv]"
 )
 _LEFT_FILLER = re.compile(rb"(?i).*(?:example|xxxx)")
+_RIGHT_FILLER = re.compile(rb"(?i)(?:AKIA.*)?(?:example|xxxx).*")
 _SIGNATURE_SCOPE = re.compile(rb"(?i)(\\?/|%(?:25)?2f)\d{8}\1[\w-]+\1(?:[\w-]+\1)?aws4_request")
 _ENCODED = ALNUM + b"+/_-"
 _UPPER = bytes(range(ord("A"), ord("Z") + 1))
@@ -53,20 +54,26 @@ def is_placeholder(kind: Kind, body: bytes) -> bool:
     return len(body) <= _LONGEST_JUDGED and len(_FILLER.sub(b"", body)) < 8
 
 
-def is_inside_encoded_data(data: bytes, start: int, end: int, shortest_end: int) -> bool:
+def is_inside_encoded_data(kind: Kind, data: bytes, start: int, end: int) -> bool:
     """Whether the match is fused to random-looking text, as a chance hit inside a hash or an image is."""
-    before = data[max(0, start - _NEIGHBOURS) : start]
-    after = data[shortest_end : shortest_end + _NEIGHBOURS]
-    if not before[-1:].isalnum() and not data[end : end + 1].isalnum():
+    before, after = data[max(0, start - _NEIGHBOURS) : start], data[end : end + _NEIGHBOURS]
+    if not before[-1:].isalnum() and not after[:1].isalnum():
         return False
     before = _LEFT_FILLER.sub(b"", before[len(before.rstrip(_ENCODED)) :])
-    fused = before + after[: len(after) - len(after.lstrip(_ENCODED))]
-    if len(fused) < 16:
-        return False
-    if data[start:end].isupper():
-        # Capitals and digits alone are also what base32, and base64 of sparse binary data, look like.
-        return len(set(fused).intersection(_UPPER)) >= 4
-    return len(set(fused).intersection(_UPPER)) >= 4 and len(set(fused).intersection(_LOWER)) >= 4
+    if kind.prefix.endswith(("_", "-")):
+        # These cannot occur in a hash, only deep in base64url, so nothing that follows them is an excuse.
+        return len(before) >= 12 and _varied(before, _UPPER) and _varied(before, _LOWER)
+    rest = after.lstrip(_ENCODED)
+    fused = before + _RIGHT_FILLER.sub(b"", after[: len(after) - len(rest)])
+    if len(fused) < 24:
+        # A SHA-256 hash in base64 is little longer than a key, and ends in one padding character.
+        return rest.startswith(b"=") and len(before.rpartition(b"-")[2]) + end - start + len(after) - len(rest) == 43
+    # Capitals alone are what base32, and base64 of sparse binary data, look like.
+    return _varied(fused, _UPPER) and (data[start:end].isupper() or _varied(fused, _LOWER))
+
+
+def _varied(text: bytes, alphabet: bytes) -> bool:
+    return len(set(text).intersection(alphabet)) >= 3
 
 
 def is_signature_scope(data: bytes, end: int) -> bool:

@@ -24,7 +24,7 @@ _SCHEMES = frozenset({"basic", "bearer", "digest", "token", "negotiate", "ntlm",
 _NAME = r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|[_-](?:pass|pwd|auth|pat|key)|(?:api|access|secret)key)"
 _WORD = r"""(?:\\?"([^"$][^"]*)"|'([^']+)'|([^\s"'$&;|=\\-][^\s"'&;|]*))"""
 _QUERY_NAME = rf"(?:[\w.%-]*(?:{_NAME}|signature|jwt|assertion|session_?id|hmac)|key|sig|code|auth|pass|pwd|sid|ticket)"
-# Each pattern's group is the value to hide.
+# Each pattern's group is the value to hide. An empty one marks a shell variable, which is worth showing.
 _POSITIONS = [
     Pattern(source)
     for source in (
@@ -37,7 +37,8 @@ _POSITIONS = [
         rf"(?i)(?:password|[_-]token|[_-]secret|api[_-]?key|access[_-]key|_authToken)(?::[ \t]*| = ){_WORD}",
         rf"(?i)(?:^|\s)--?(?:[\w-]*{_NAME}|pass|oauth2-bearer|cookie)[ \t]+{_WORD}",
         rf"(?i)(?:_authToken|secret_access_key|session_token)[ \t]+{_WORD}",
-        r"""(?i)(?:authorization|cookie)\\?["']?:[ \t]*\\?["']?(?:(?:basic|bearer|token) )?([^\s"'$][^\r\n"']*)""",
+        r"""(?i)(?:authorization|cookie)\\?["']?:[ \t]*\\?["']?"""
+        r"""(?:(?:basic|bearer|token) (?:()\$|([^\r\n"']+))|([^\s"'$][^\r\n"']*))""",
         r"(?i)\bbearer ([\w.~+/=-]{16,})",
         r"""(?:^|\s)(?:-[a-zA-Z]*[uU][ \t]*|--(?:proxy-)?user[ \t=]+|--auth[ \t=]+)"""
         r"""(?:"[^":]*:([^"]+)"|'[^':]*:([^']+)'|[^\s:"']*:([^\s/"'$][^\s"']*))""",
@@ -83,7 +84,8 @@ class Redactor:
         for index in _position_set().occurring(data):
             position = 0
             while span := _POSITIONS[index].search(data, position):
-                spans.append(span)
+                if span[0] < span[1]:
+                    spans.append(span)
                 position = span[1]
         if spans:
             return _masked(data, spans).decode(errors="replace")
