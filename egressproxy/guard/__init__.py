@@ -1,0 +1,1 @@
+"""Pre-flight checks on tool calls, entry control and the configuration baseline."""

@@ -1,0 +1,129 @@
+"""The values of shell words, as far as the text of a command gives them.
+
+A value is a plain string. What only running the command would reveal stands in it as a private-use character, so it
+survives concatenation, variables and a nested `bash -c` without any bookkeeping.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+
+from tree_sitter import Node
+
+UNKNOWN = "\ue000"
+FOREIGN = "\ue001"  # text that was downloaded or decoded, so nobody has read it
+_SPLIT = "\ue002"
+_HIDE = str.maketrans("{,}", "\ue003\ue004\ue005")  # quoted braces do not expand
+_SHOW = str.maketrans("\ue003\ue004\ue005", "{,}")
+_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_VARIABLE = re.compile(r"\$\{?(\w+)(?::?([-=?])(.*)|%/)?\}?", re.DOTALL)
+_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{1,2}|[0-7]{1,3}|[ntr\\'\"])")
+_QUOTED_ESCAPE = re.compile(r'\\([$`"\\])|\\\n')
+_SUBSTITUTIONS = ("command_substitution", "process_substitution")
+_MOST_WORDS = 256
+_LONGEST_VALUE = 1 << 20
+
+
+def known(value: str) -> bool:
+    return UNKNOWN not in value and FOREIGN not in value
+
+
+def shown(value: str) -> str:
+    return value.replace(UNKNOWN, "...").replace(FOREIGN, "...")
+
+
+def source(node: Node) -> str:
+    return (node.text or b"").decode(errors="replace")
+
+
+def unescape(text: str) -> str:
+    """Backslash escapes as `printf`, `echo -e` and $'...' read them."""
+
+    def character(match: re.Match[str]) -> str:
+        code = match[1]
+        if code[0] == "x":
+            return chr(int(code[1:], 16))
+        return chr(int(code, 8)) if code.isdigit() else {"n": "\n", "t": "\t", "r": "\r"}.get(code, code)
+
+    return _ESCAPE.sub(character, text).replace("\0", "\n")  # no path can hold NUL, and it separates as a newline does
+
+
+class Expander:
+    """Expands words with the variables seen so far. `substitute` follows a $(...) and gives its output."""
+
+    def __init__(self, variable: Callable[[str], str | None], substitute: Callable[[Node], str]) -> None:
+        self._variable = variable
+        self._substitute = substitute
+
+    def words(self, node: Node) -> list[str]:
+        """The arguments that one word becomes, after brace expansion and field splitting."""
+        results = [self._value(node)]
+        while len(results) < _MOST_WORDS and any(_BRACES.search(result) for result in results):
+            results = [word for result in results for word in _expand_braces(result)]
+        split = (word for result in results for word in result.split(_SPLIT) if word or _SPLIT not in result)
+        return [word.translate(_SHOW) for word in split]
+
+    def text(self, node: Node) -> str:
+        """One word where the shell does not split, such as the right side of an assignment."""
+        return self._value(node).replace(_SPLIT, " ").translate(_SHOW)
+
+    def interpolate(self, node: Node, trim: int = 0) -> str:
+        """The inside of double quotes, or the body of an unquoted here-document."""
+        data, parts, at = node.text or b"", [], trim
+        for child in node.named_children:
+            if child.type not in ("string_content", "heredoc_content"):
+                # The grammar counts blanks before an expansion as part of it.
+                raw = child.text or b""
+                start = child.end_byte - node.start_byte - len(raw.lstrip())
+                parts += [_QUOTED_ESCAPE.sub(r"\1", data[at:start].decode(errors="replace")), self._expansion(child)]
+                at = child.end_byte - node.start_byte
+        parts.append(_QUOTED_ESCAPE.sub(r"\1", data[at : len(data) - trim].decode(errors="replace")))
+        return "".join(parts)
+
+    def _value(self, node: Node, first: bool = True) -> str:
+        kind = node.type
+        if kind in ("word", "number", "variable_name") or not node.is_named:
+            return self._bare(source(node), first)
+        if kind == "raw_string":
+            return source(node)[1:-1].translate(_HIDE)
+        if kind == "ansi_c_string":
+            return unescape(source(node)[2:-1]).translate(_HIDE)
+        if kind == "string":
+            return self.interpolate(node, trim=1).translate(_HIDE)
+        if kind in ("concatenation", "command_name"):
+            return "".join(self._value(child, index == 0) for index, child in enumerate(node.children))
+        if kind == "process_substitution":
+            return FOREIGN if FOREIGN in self._substitute(node) else UNKNOWN
+        return re.sub(r"\s+", _SPLIT, self._expansion(node)).translate(_HIDE)
+
+    def _bare(self, text: str, first: bool) -> str:
+        home = ""
+        if first and (text == "~" or text.startswith("~/")):
+            home, text = self._variable("HOME") or UNKNOWN, text[1:]
+        return home + (re.sub(r"\\\n|\\(.)", r"\1", text) if "\\" in text else text)
+
+    def _expansion(self, node: Node) -> str:
+        if node.type in _SUBSTITUTIONS:
+            return self._substitute(node).rstrip("\n")
+        for child in node.named_children:  # a default value or an array can hold a command
+            if child.named_child_count:
+                self._expansion(child)
+        match = _VARIABLE.fullmatch(source(node).strip())
+        if match is None:
+            return UNKNOWN
+        value = self._variable(match[1])
+        if value is None and match[2] in ("-", "="):
+            return _default(match[3].removesuffix("}"), {"HOME": self._variable("HOME") or UNKNOWN})
+        return UNKNOWN if value is None or len(value) > _LONGEST_VALUE else value
+
+
+def _default(text: str, variables: Mapping[str, str]) -> str:
+    """Only a default under HOME, as in ${XDG_CONFIG_HOME:-$HOME/.config}, is likely to be the value in use."""
+    match = re.fullmatch(r"(?:~|\$HOME|\$\{HOME\})([\w./-]*)", text)
+    return variables["HOME"] + match[1] if match else UNKNOWN
+
+
+def _expand_braces(word: str) -> list[str]:
+    match = _BRACES.search(word)
+    if match is None:
+        return [word]
+    return [word[: match.start()] + choice + word[match.end() :] for choice in match[1].split(",")]
