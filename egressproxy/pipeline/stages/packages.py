@@ -1,5 +1,108 @@
+"""Sends installs to the package gate, and refuses the ones that go elsewhere.
+
+The gate answers as a responder, after the request is recorded. What it then finds lands in the record's outcome.
+"""
+
+import errno
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from egressproxy.net.failure import UpstreamFailure
+from egressproxy.packages import artifacts, environment, indexes, relay, routing
+from egressproxy.packages.gate import Gate, described
+from egressproxy.packages.grammar import Kind
+from egressproxy.packages.routing import Route
+from egressproxy.packages.upstream import MirrorError
+from egressproxy.packages.visit import Answer, Visit
+from egressproxy.pipeline.exchange import Exchange
+from egressproxy.pipeline.message import Reply, error_reply
 from egressproxy.pipeline.stage import Stage
+from egressproxy.policy.model import Policy
+from egressproxy.refusal import Refusal
+
+if TYPE_CHECKING:
+    from egressproxy.pipeline.services import Services
+
+_ANSWERS: dict[Kind, Callable[[Gate, Visit], Awaitable[Answer]]] = {
+    Kind.INDEX: indexes.index,
+    Kind.RELEASE: indexes.index,
+    Kind.ARTIFACT: artifacts.artifact,
+    Kind.CORE_METADATA: artifacts.core_metadata,
+    Kind.DOWNLOAD: relay.relay,
+    Kind.QUERY: relay.relay,
+}
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Packages(Stage):
-    pass
+    def __init__(self, services: "Services") -> None:
+        super().__init__(services)
+        self._gate = Gate(services.state, services.fetcher)
+
+    async def stop(self) -> None:
+        await self._gate.close()
+
+    def variables(self, tool: str) -> dict[str, str]:
+        return environment.variables(self.services.policy, self.services.state.client_caches)
+
+    def policy_changed(self, policy: Policy) -> None:
+        for ex in list(self.services.live) if not policy.audit else ():
+            if isinstance(found := _route(policy, ex), Refusal):
+                ex.abort(found)
+
+    def before_rules(self, ex: Exchange) -> None:
+        found = _route(ex.policy, ex)
+        if isinstance(found, Refusal):
+            ex.refuse(found)
+            # Audit mode let it pass. It never lends a tool the mirror's credentials.
+            found = routing.locate(ex.policy.packages, ex.verb, ex.target, _headers(ex))
+            found = None if found and found.mirror.credentials else found
+        if found is None:
+            return
+        ask = found.ask
+        record = described(found.mirror.ecosystem, ask.name, ask.version, ask.filename) if ask.name else {}
+        if not ask.filename and record:
+            record["version"] = None
+        ex.grant(found.mirror.where)
+        ex.fields |= {"package": dict(record) or None, "rerouted_to": found.url if found.replaced else None}
+        ex.responder = partial(self._respond, ex, found, record)
+
+    async def _respond(self, ex: Exchange, route: Route, record: dict[str, Any]) -> Reply:
+        ex.fields["package"] = record or None
+        try:
+            answer = await self._answer(ex, route, record)
+        except MirrorError as error:
+            if not error.headers:
+                raise
+            ex.fields["error"] = str(error)
+            reply = error_reply(error.status, str(error), tool=ex.tool, call_id=ex.identity.call_id, record_id=ex.id)
+            reply.headers += error.headers.items()
+            return reply
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise UpstreamFailure(
+                f"the proxy cannot store this package to inspect it: {error.strerror}", 507
+            ) from error
+        return Reply(answer.status, list(answer.headers.items()), answer.body)
+
+    async def _answer(self, ex: Exchange, route: Route, record: dict[str, Any]) -> Answer:
+        policy, body = ex.policy, ex.body if ex.method == "POST" else None
+        while True:
+            visit = Visit(
+                policy.packages, not policy.audit, route, ex.method, ex.target, _headers(ex), body, record, ex.refuse
+            )
+            answer = await _ANSWERS[route.ask.kind](self._gate, visit)
+            # A large artifact takes minutes to fetch, and must pass the policy that is in force when it leaves.
+            if route.ask.kind is not Kind.ARTIFACT or policy is self.services.policy:
+                return answer
+            policy = self.services.policy
+
+
+def _route(policy: Policy, ex: Exchange) -> Route | Refusal | None:
+    return routing.route(policy, ex.tool, ex.verb, ex.target, _headers(ex)) if policy.packages.mirrors else None
+
+
+def _headers(ex: Exchange) -> dict[str, str]:
+    return {name.lower(): value for name, value in ex.headers}

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from egressproxy.errors import EgressError, PolicyError
+from egressproxy.errors import EgressError
 from egressproxy.policy.sections import mirrors
 from egressproxy.policy.sections.mirrors import INSPECTED, Mirror
-from egressproxy.policy.source import Node
+from egressproxy.policy.source import Node, error_at
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -87,12 +87,8 @@ class Packages:
 
     @property
     def granted_hosts(self) -> frozenset[str]:
-        """The hosts that the gate fetches from and that the policy names exactly. They may be private."""
-        places = [place for mirror in self.mirrors for place in (mirror.home, *mirror.files)]
-        hosts = {place.host.host for place in places if not place.host.wildcard}
-        if isinstance(self.attestations, str):
-            hosts.add(mirrors.folder_url(self.attestations).host)
-        return frozenset(hosts)
+        """The mirrors' own hosts, which may have private addresses."""
+        return frozenset(mirror.root.host for mirror in self.mirrors)
 
     def min_age_for(self, ecosystem: str, name: str) -> float:
         return 0 if any(pattern.matches(ecosystem, name) for pattern in self.min_age_exempt) else self.min_age
@@ -142,13 +138,9 @@ def validate(policy: "Policy") -> None:
         for mirror, place in places:
             overlaps = rule.host.covers(place.host) or place.host.covers(rule.host)
             if overlaps and any(rule.covers_port(port) for port in place.ports):
-                label, _, line = rule.where.rpartition(":")
-                raise PolicyError(
-                    str(policy.sources.paths.get(label, policy.path)),
-                    int(line),
-                    f"the tunnel to {rule.text} would lead around the {mirror.ecosystem} mirror at {mirror.where}",
-                    f"remove `tunnel`, or leave {place.host} out of the rule",
-                )
+                problem = f"the tunnel to {rule.text} would lead around the {mirror.ecosystem} mirror at {mirror.where}"
+                fix = f"remove `tunnel`, or leave {place.host} out of the rule"
+                raise error_at(policy.sources, rule.where, problem, fix)
 
 
 def _min_age(node: Node) -> float:

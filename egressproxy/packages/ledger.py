@@ -1,0 +1,44 @@
+"""The digest that each file name had when the gate first saw it. Unlike the cache, this is never evicted."""
+
+import contextlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from egressproxy.errors import EgressError
+from egressproxy.packages.cache import key_of
+
+_VERSION = 1
+
+
+class Ledger:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def first_seen(self, ecosystem: str, name: str, filename: str, sha256: str) -> str:
+        """The digest on record for this file, which is `sha256` if there was none."""
+        key = key_of(ecosystem, name, filename)
+        path = self._folder / key[:2] / f"{key}.json"
+        if not path.exists():
+            entry = {"version": _VERSION, "package": f"{ecosystem}:{name}", "filename": filename, "sha256": sha256}
+            _create(path, json.dumps(entry).encode())
+        try:
+            entry = json.loads(path.read_bytes())
+            if entry["version"] != _VERSION:
+                raise EgressError(f"{path} was written by a newer egressproxy. Upgrade this one.")
+            return str(entry["sha256"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise EgressError(
+                f"{path}, the first digest of {filename}, is damaged. Delete it to start anew."
+            ) from error
+
+
+def _create(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
+        draft.write(content)
+        draft.flush()
+        # Unlike a rename, a link fails when another process was first.
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)

@@ -1,0 +1,182 @@
+"""Reads an npm package document, and writes the one that a client gets.
+
+These documents reach tens of megabytes, so versions stay as raw JSON until one is needed. What a client gets
+differs from the mirror's in four ways, each so that nothing runs before the gate has passed a tarball:
+
+- A version's tarball URL names that version, so that it cannot borrow another package's verdict.
+- Install scripts are renamed. npm runs the ones in metadata even when its cache spares it the download; without
+  them it reads the tarball's, which the gate has seen.
+- Git and URL dependencies are withheld unless the version is signed, since clients fetch them while resolving.
+- Versions that are too new are held back.
+"""
+
+import base64
+import binascii
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+from urllib.parse import urljoin
+
+import msgspec
+
+from egressproxy.packages.entry import HASHES, BadIndex, Entry, parse_date, show_date
+from egressproxy.packages.filenames import tarball_name
+from egressproxy.packages.inspect.manifest import INSTALL_EVENTS, folder_of, foreign_dependencies, scripts
+from egressproxy.policy.sections.mirrors import Mirror
+
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_DEPENDENCY_FIELDS = ("dependencies", "optionalDependencies", "peerDependencies")
+# These take a deprecated version only when nothing else fits. Others take the highest, so they must not see it.
+_AVOIDS_DEPRECATED = re.compile(r"npm/|pnpm/|yarn/(?!1\.)|got\b")
+_SEMVER = re.compile(r"(\d{1,20})\.(\d{1,20})\.(\d{1,20})(?:-([^+]*))?", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """How one client is to see a package."""
+
+    link: Callable[[str, str], str]  # from a version and the mirror's tarball URL to the client's
+    enforcing: bool = True
+    held_back: Mapping[str, datetime] = field(default_factory=dict)  # version to when it passes
+    signed: Collection[str] = ()
+    user_agent: str = ""
+
+
+class Packument:
+    def __init__(self, mirror: Mirror, name: str, url: str, body: bytes) -> None:
+        self._mirror, self._name, self._url = mirror, name, url
+        try:
+            self._fields = _fields(body)
+            self._versions = _FIELDS.decode(self._fields.get("versions", b"{}"))
+        except (ValueError, RecursionError) as error:
+            raise BadIndex(f"it is not an npm package document ({error})") from error
+        self._times = _object(self._fields.get("time"))
+        self._tags = {tag: to for tag, to in _object(self._fields.get("dist-tags")).items() if isinstance(to, str)}
+
+    def entry(self, version: str) -> Entry | None:
+        manifest = _object(self._versions.get(version))
+        if not isinstance(dist := manifest.get("dist"), dict):
+            return None
+        filename = tarball_name(self._name, version)
+        published = parse_date(self._times.get(version))
+        return Entry(
+            self._mirror, self._name, version, filename, self._tarball(dist), _hashes(dist), published, manifest
+        )
+
+    def dates(self) -> Iterator[tuple[str, datetime | None]]:
+        return ((version, parse_date(self._times.get(version))) for version in self._versions)
+
+    def tags(self, held_back: Collection[str]) -> dict[str, str]:
+        """The dist-tags, with each that names a held version moved to the newest like it that is old enough."""
+        return {tag: self._stand_in(tag, to, held_back) if to in held_back else to for tag, to in self._tags.items()}
+
+    def render(self, view: View) -> bytes:
+        tags = self.tags(view.held_back)
+        hidden: set[str] = set()
+        if not _AVOIDS_DEPRECATED.match(view.user_agent):
+            # A tag with no stand-in keeps its version, which is then refused with its date.
+            hidden = set(view.held_back) - set(tags.values())
+        versions = {
+            version: msgspec.Raw(self._manifest(version, view)) for version in self._versions if version not in hidden
+        }
+        return msgspec.json.encode({**self._fields, "dist-tags": tags, "versions": versions})
+
+    def render_version(self, wanted: str, view: View) -> bytes | None:
+        version = self.tags(view.held_back).get(wanted, wanted)
+        return self._manifest(version, view) if version in self._versions else None
+
+    def _manifest(self, version: str, view: View) -> bytes:
+        manifest = _object(self._versions[version])
+        if isinstance(dist := manifest.get("dist"), dict):
+            dist["tarball"] = view.link(version, self._tarball(dist))
+        if view.enforcing:
+            _disarm(manifest, version.partition("+")[0] in view.signed)
+        if passes := view.held_back.get(version):
+            manifest["deprecated"] = f"Too new for this network's package policy until {show_date(passes)}"
+        return msgspec.json.encode(manifest)
+
+    def _tarball(self, dist: Mapping[str, Any]) -> str:
+        link = str(dist.get("tarball") or "")
+        try:
+            return link if link.startswith(("https://", "http://")) else urljoin(self._url, link)
+        except ValueError:
+            return ""
+
+    def _stand_in(self, tag: str, tagged: str, held_back: Collection[str]) -> str:
+        ceiling = _precedence(tagged)
+        # `latest` may fall back to an earlier major. `next` or `legacy` names one line of releases, and stays on it.
+        older = sorted(
+            (
+                (rank, version)
+                for version in self._versions
+                if version not in held_back
+                and (rank := _precedence(version)) < ceiling
+                and (rank[3] >= ceiling[3] if tag == "latest" else (rank[0], rank[3]) == (ceiling[0], ceiling[3]))
+            ),
+            reverse=True,
+        )
+        current = (version for _, version in older if not _object(self._versions[version]).get("deprecated"))
+        return next(current, older[0][1] if older else tagged)
+
+
+def _fields(body: bytes) -> dict[str, msgspec.Raw]:
+    try:
+        return _FIELDS.decode(body)
+    except msgspec.DecodeError:
+        # JavaScript allows half a surrogate pair, and a README cut to length can end in one.
+        lenient = json.loads(body.decode("utf-8-sig", "replace"))
+        return _FIELDS.decode(json.dumps(lenient, ensure_ascii=False).encode("utf-8", "replace"))
+
+
+def _object(raw: msgspec.Raw | None) -> dict[str, Any]:
+    """A JSON object, or an empty one for anything else: one odd version must not break the rest."""
+    try:
+        value = msgspec.json.decode(raw) if raw is not None else None
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _hashes(dist: Mapping[str, Any]) -> dict[str, str]:
+    hashes = {"sha1": shasum.lower()} if isinstance(shasum := dist.get("shasum"), str) and shasum else {}
+    for item in str(dist.get("integrity") or "").split():
+        algorithm, _, digest = item.partition("?")[0].partition("-")
+        if algorithm in HASHES:
+            try:
+                hashes[algorithm] = base64.b64decode(digest + "==").hex()
+            except (binascii.Error, ValueError):
+                hashes[algorithm] = "unreadable"
+    return hashes
+
+
+def _disarm(manifest: dict[str, Any], signed: bool) -> None:
+    scripted = any(scripts(manifest, INSTALL_EVENTS))
+    # A folder of the tarball is inspected with it, and fetches nothing.
+    remote = {name for name, spec in foreign_dependencies(manifest) if not signed and folder_of(name, spec) is None}
+    if not scripted and not remote:
+        return
+    # JavaScript turns this key into inherited ones, which would bring back what is removed here.
+    manifest.pop("__proto__", None)
+    if scripted:
+        declared = _own(manifest.get("scripts")).items()
+        manifest["scripts"] = {f"gated:{event}" if event in INSTALL_EVENTS else event: run for event, run in declared}
+        manifest["hasInstallScript"] = True
+    for group in _DEPENDENCY_FIELDS:
+        if remote and group in manifest:
+            manifest[group] = {name: spec for name, spec in _own(manifest[group]).items() if name not in remote}
+
+
+def _own(table: object) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if key != "__proto__"} if isinstance(table, dict) else {}
+
+
+def _precedence(version: str) -> tuple[int, int, int, bool, list[tuple[bool, int, str]]]:
+    """Orders versions as semver does. The fourth item is true for a release and false for a pre-release."""
+    if not (found := _SEMVER.match(version)):
+        return (-1, 0, 0, False, [])
+    labels = found[4].split(".") if found[4] else []
+    ranks = [(False, len(label), label) if label.isdigit() else (True, 0, label) for label in labels]
+    return (int(found[1]), int(found[2]), int(found[3]), not labels, ranks)

@@ -1,0 +1,40 @@
+"""One client request as the gate sees it, and the answer that it gets."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from egressproxy.packages.routing import Route
+from egressproxy.packages.upstream import Source
+from egressproxy.policy.names import Target
+from egressproxy.policy.sections.packages import Packages
+from egressproxy.refusal import Refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    rules: Packages
+    enforcing: bool
+    route: Route
+    method: str
+    target: Target
+    headers: Mapping[str, str]
+    """Names are in lower case."""
+    body: bytes | None
+    record: dict[str, Any]
+    """The `package` field of the request's record, filled in as more is known."""
+    refuse: Callable[[Refusal], None]
+    """Raises, except where audit mode lets the request go on."""
+
+    @property
+    def source(self) -> Source:
+        root, target = self.route.mirror.root, self.target
+        addressed = (target.host, target.port) == (root.host, root.port) and not self.route.mirror.credentials
+        return Source(self.route.mirror, self.headers.get("authorization") if addressed else None)
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: int
+    headers: dict[str, str] = field(default_factory=dict)
+    body: bytes | AsyncIterator[bytes] = b""

@@ -1,0 +1,124 @@
+"""Real registries on loopback, with no uplink. Each has `.port`, `.path` (its root) and `.publish(artifact)`."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import time
+from datetime import UTC, datetime, timedelta
+
+import requests
+
+from tests.support.tools import tool
+
+http = requests.Session()
+http.trust_env = False
+
+
+def days_ago(days):
+    return (datetime.now(UTC) - timedelta(days=days)).strftime("%Y-%m-%dT%H:%M:%S.000Z")
+
+
+def dist_of(artifact, url):
+    integrity = "sha512-" + base64.b64encode(hashlib.sha512(artifact.data).digest()).decode()
+    return {"tarball": url, "shasum": hashlib.sha1(artifact.data).hexdigest(), "integrity": integrity}
+
+
+class Registry:
+    path = "/"
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.direct = f"http://127.0.0.1:{self.port}"
+        self._environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}
+
+    def url(self, host="127.0.0.1"):
+        return f"http://{host}:{self.port}{self.path}"
+
+    def __enter__(self):
+        with (self.folder / "server.log").open("wb") as log:
+            self._process = subprocess.Popen(
+                self._command(), cwd=self.folder, env=self._environment, stdout=log, stderr=log
+            )
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+
+    def ready(self):
+        deadline = time.monotonic() + 240
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(requests.ConnectionError):
+                http.get(f"{self.direct}/-/ping", timeout=60)
+                return self
+            time.sleep(0.1)
+        raise RuntimeError(f"{type(self).__name__} did not start:\n{(self.folder / 'server.log').read_text()}")
+
+
+class Verdaccio(Registry):
+    def _command(self):
+        config = {
+            "storage": "storage",
+            "web": {"enable": False},
+            "packages": {"**": {"access": "$all"}},
+            "log": {"type": "stdout", "level": "error"},
+        }
+        (self.folder / "config.yaml").write_text(json.dumps(config))
+        program = tool("verdaccio") / "node_modules/verdaccio/bin/verdaccio"
+        return ["node", program, "--config", self.folder / "config.yaml", "--listen", f"127.0.0.1:{self.port}"]
+
+    def publish(self, artifact, age=30):
+        """Writes into Verdaccio's storage, since its API would date every release today."""
+        folder = self.folder / "storage" / artifact.name
+        artifact.write(folder)
+        stored = folder / "package.json"
+        tables = ("versions", "time", "dist-tags", "_attachments", "_distfiles", "_uplinks")
+        document = json.loads(stored.read_text()) if stored.exists() else {table: {} for table in tables}
+        dist = dist_of(artifact, f"{self.direct}/{artifact.name}/-/{artifact.filename}")
+        document |= {"name": artifact.name, "_id": artifact.name, "_rev": "1-0"}
+        document["versions"][artifact.version] = {**artifact.manifest, "dist": dist}
+        document["time"] |= {artifact.version: days_ago(age), "modified": days_ago(age)}
+        document["dist-tags"]["latest"] = artifact.version
+        document["_attachments"][artifact.filename] = {"shasum": dist["shasum"], "version": artifact.version}
+        stored.write_text(json.dumps(document))
+        return artifact
+
+
+class PypiServer(Registry):
+    path = "/simple/"
+
+    def _command(self):
+        (self.folder / "files").mkdir(exist_ok=True)
+        program = [tool("pypiserver") / "bin/python", "-m", "pypiserver", "run", "--disable-fallback"]
+        return [*program, "--backend", "simple-dir", "-i", "127.0.0.1", "-p", str(self.port), "files"]
+
+    def publish(self, artifact):
+        artifact.write(self.folder / "files")
+        return artifact
+
+
+class Devpi(Registry):
+    path = "/root/dev/+simple/"
+
+    def _command(self):
+        programs, data = tool("devpi") / "bin", ["--serverdir", self.folder / "data"]
+        subprocess.run([programs / "devpi-init", *data, "--no-root-pypi"], check=True, capture_output=True)
+        return [programs / "devpi-server", *data, "--offline-mode", "--host", "127.0.0.1", "--port", str(self.port)]
+
+    def ready(self):
+        super().ready()
+        http.put(f"{self.direct}/root/dev", json={"bases": []}, auth=("root", "")).raise_for_status()
+        return self
+
+    def publish(self, artifact):
+        form = {":action": "file_upload", "name": artifact.name, "version": artifact.version}
+        files = {"content": (artifact.filename, artifact.data)}
+        http.post(f"{self.direct}/root/dev/", data=form, files=files, auth=("root", "")).raise_for_status()
+        return artifact
