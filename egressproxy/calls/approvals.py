@@ -11,12 +11,11 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from egressproxy import signing
-from egressproxy.policy.names import Target
-from egressproxy.policy.suggest import RuleSpec
+from egressproxy.policy.suggest import Attempt, RuleSpec
 from egressproxy.store.shared import Shared
 
 FORMAT = 1
-_SPACE, _CLAIMS = "approvals", "approval_claims"
+SPACE, _CLAIMS = "approvals", "approval_claims"
 _PURPOSE = "approval"
 
 
@@ -61,9 +60,9 @@ class Approvals:
     def write(self, session: str | None, path: str, digest: str) -> Approval | None:
         return next(self._valid(session=session, path=path, digest=digest), None)
 
-    def covering(self, tool: str, target: Target, method: str) -> list[Approval]:
+    def covering(self, attempt: Attempt) -> list[Approval]:
         """Those that fit a request, whichever call they are for. Ones that a request would use up come last."""
-        fitting = (one for one in self._valid(tool=tool) if one.rule and one.spec.admits(target, method))
+        fitting = (one for one in self._valid(tool=attempt.tool) if one.rule and attempt.fits(one.spec))
         return sorted(fitting, key=lambda one: one.one_call and not one.call_id)
 
     async def is_for(self, approval: Approval, call_id: str | None, session: str | None) -> bool:
@@ -84,16 +83,16 @@ class Approvals:
     async def grant(self, approval: Approval, key: signing.PrivateKey | None) -> None:
         payload = {"version": FORMAT, **asdict(approval)}
         value = signing.seal(key, _PURPOSE, payload) if key else {"payload": payload}
-        await self._shared.put(_SPACE, approval.id, value, approval.expires - time.time())
+        await self._shared.put(SPACE, approval.id, value, approval.expires - time.time())
 
     async def withdraw(self, approval: Approval) -> None:
-        await self._shared.delete(_SPACE, approval.id)
+        await self._shared.delete(SPACE, approval.id)
 
     def _claims(self, approval: Approval) -> list[str]:
         return [call for key, call in self._shared.items(_CLAIMS) if key.startswith(f"{approval.id}/")]
 
     def _valid(self, **wanted: str | None) -> Iterator[Approval]:
-        for _, value in self._shared.items(_SPACE):
+        for _, value in self._shared.items(SPACE):
             payload = value["payload"]
             # A newer format may hold a condition that this release would overlook.
             if payload["version"] != FORMAT or payload["expires"] <= time.time():

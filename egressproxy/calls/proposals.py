@@ -14,6 +14,8 @@ from egressproxy.text import shorten, timestamp
 from egressproxy.trace.writer import Trace
 
 FORMAT = 1
+DESK_HOST = "egressproxy.internal"
+"""The proxy answers for this name itself, and takes proposals there."""
 MAX_PER_SESSION, MAX_WAITING = 20, 200
 _SPACE = "proposals"
 _KEPT_SECONDS = 7 * 86400

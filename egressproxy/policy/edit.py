@@ -75,7 +75,9 @@ def _allowed(entry: dict[str, Any]) -> list[Any]:
 
 
 def _compose(text: str) -> MappingNode:
-    root: MappingNode = yaml.compose(text.translate(_SPACES), Loader=yaml.SafeLoader)
+    root = yaml.compose(text.translate(_SPACES), Loader=yaml.SafeLoader)
+    if not isinstance(root, MappingNode):
+        raise ValueError("a policy is a mapping")
     return root
 
 

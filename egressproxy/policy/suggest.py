@@ -13,7 +13,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -22,7 +21,7 @@ from egressproxy.errors import EgressError, PolicyError
 from egressproxy.policy.addresses import classify
 from egressproxy.policy.names import BadName, Target, canonical_host, is_address, join_authority
 from egressproxy.policy.paths import readings
-from egressproxy.policy.rules import METHODS, WEB_PORTS, Rule, RuleSet, parse_rule
+from egressproxy.policy.rules import METHODS, WEB_PORTS, WEBSOCKET, Rule, RuleSet, parse_rule
 from egressproxy.policy.source import Document, Sources
 from egressproxy.policy.syntax import parse_document
 from egressproxy.refusal import Violation
@@ -32,8 +31,9 @@ _KEYWORDS = frozenset({"y", "n", "yes", "no", "on", "off", "true", "false", "nul
 _SEGMENT = re.compile(r"(?:[A-Za-z0-9._~@+=,:!()-]|%[0-9A-Fa-f]{2}){1,200}")
 _TRICKY = re.compile(r"[*;#\\\0]|(?:^|/)\.{0,2}(?:/|\Z)")
 _MAX_SEGMENTS = 16
+_OVERRIDES = ("x-http-method-override", "x-http-method", "x-method-override")
 # A name becomes a key of `tools`, where glob characters would reach other tools. An MCP server's name is the exception.
-_TOOL = re.compile(r"[^*?\[\s]+|mcp__[^*?\[\s]+__\*")
+_TOOL = re.compile(r"[^*?\[]+|mcp__[^*?\[]+__\*")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,10 @@ class RuleSpec:
     @classmethod
     def from_data(cls, data: Any) -> "RuleSpec":
         """The checked rule for the JSON form of a policy entry."""
-        rule = _compiled(json.dumps(data)).rules[0]
+        return cls.of(_compiled(json.dumps(data)).rules[0])
+
+    @classmethod
+    def of(cls, rule: Rule) -> "RuleSpec":
         return cls(rule.text, tuple(sorted(rule.methods or ())), rule.tunnel, rule.secrets)
 
     @property
@@ -86,7 +89,8 @@ class Attempt:
 
     tool: str
     target: Target
-    method: str
+    methods: frozenset[str]
+    """As rules name them: the request's own, and any that an override header asks for."""
     host_only: bool = False
     """A DNS question, or a CONNECT that no request followed."""
 
@@ -98,19 +102,26 @@ class Attempt:
         url, method = record.get("url") or "", record.get("method") or "CONNECT"
         try:
             if kind == "http" and method != "CONNECT" and url:
-                return cls(tool, Target.from_url(url), method)
-            return cls(tool, Target("tcp", canonical_host(host), port or 443, ""), "CONNECT", kind != "tunnel")
+                verb = WEBSOCKET if record.get("websocket") else method
+                return cls(tool, Target.from_url(url), methods_asked(verb, record.get("headers") or ()))
+            target = Target("tcp", canonical_host(host), port or 443, "")
+            return cls(tool, target, frozenset({"CONNECT"}), kind != "tunnel")
         except BadName:
             return None
+
+    def fits(self, rule: RuleSpec) -> bool:
+        return all(rule.admits(self.target, method) for method in self.methods)
 
     @property
     def obstacle(self) -> str | None:
         """Why no rule is offered for this, although one could be written by hand."""
-        if is_address(self.target.host) and classify(self.target.host) != "public":
+        if is_private_literal(self.target.host):
             return "a rule that names a private address would open it"
-        if not (_TOOL.fullmatch(self.tool) and self.tool.isprintable()):
-            return "the tool's name would match other tools"
-        return None
+        return None if self.names_one_tool else "the tool's name would match other tools"
+
+    @property
+    def names_one_tool(self) -> bool:
+        return bool(_TOOL.fullmatch(self.tool)) and self.tool.isprintable() and self.tool == self.tool.strip()
 
 
 @dataclass(frozen=True)
@@ -160,9 +171,10 @@ def ladder(attempts: Sequence[Attempt]) -> list[Suggestion]:
     rungs: dict[RuleSpec, str] = {}
     if requests:
         origin = f"{requests[0].target.scheme}://{requests[0].target.authority}"
-        methods = named_methods({one.method for one in requests})
+        methods = named_methods({method for one in requests for method in one.methods})
         paths = {plain_path(one.target.path) for one in requests}
-        shared = tuple(commonprefix([segments for segments, _ in paths]))
+        columns = zip(*(segments for segments, _ in paths), strict=False)
+        shared = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
         if paths == {(shared, True)}:
             rungs[RuleSpec(url_pattern(origin, shared, exact=True), methods)] = "This URL"
             shared = shared[:-1]
@@ -171,8 +183,16 @@ def ladder(attempts: Sequence[Attempt]) -> list[Suggestion]:
         if methods:
             rungs[RuleSpec(url_pattern(origin, ()), methods)] = f"Any {', '.join(methods)} here"
     rungs[RuleSpec(join_authority(target.host) if target.port in WEB_PORTS else endpoint)] = "The whole host"
-    fitting = (spec for spec in rungs if all(spec.admits(one.target, one.method) for one in requests))
+    fitting = (spec for spec in rungs if all(one.fits(spec) for one in requests))
     return [Suggestion(tool, spec, rungs[spec]) for spec in fitting]
+
+
+def is_private_literal(host: str) -> bool:
+    return is_address(host) and classify(host) != "public"
+
+
+def methods_asked(method: str, headers: Iterable[Sequence[str]]) -> frozenset[str]:
+    return frozenset({method, *(value.strip().upper() for name, value in headers if name.lower() in _OVERRIDES)})
 
 
 def named_methods(methods: set[str]) -> tuple[str, ...]:

@@ -1,0 +1,37 @@
+"""What the commands that approve and reject have in common."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from egressproxy.cli.options import DURATION, Settings
+from egressproxy.text import printable
+
+if TYPE_CHECKING:
+    from egressproxy.control.desk import Desk
+
+key_option = click.option(
+    "--key",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="KEY",
+    help="The private key of a signed policy, to sign approvals with.",
+)
+for_option = click.option("--for", "seconds", type=DURATION, help="For this long, such as 1h.")
+
+
+def at_desk[T](settings: Settings, key: Path | None, work: "Callable[[Desk], Awaitable[T]]") -> T:
+    import asyncio
+
+    from egressproxy.workflows.proposals import open_desk
+
+    async def run() -> T:
+        async with open_desk(settings.state, settings.policy_path, key) as desk:
+            return await work(desk)
+
+    return asyncio.run(run())
+
+
+def say(line: str) -> None:
+    click.echo(printable(line))
