@@ -19,8 +19,9 @@ from egressproxy.trace.writer import Trace
 
 # Within this many of a limit, other processes' counts are fetched first. Further off, their lag cannot matter.
 _NEAR = 256
+_EXCEEDED = Violation.BUDGET_EXCEEDED
 _REFUSALS_REMEMBERED = 16384
-_NOUNS = {"bytes_out": "sent", "retries": "retries of refused requests", "background_jobs": "background jobs"}
+_NOUNS = {"bytes_out": "bytes sent", "retries": "retries of refused requests", "background_jobs": "background jobs"}
 
 
 class Spender(NamedTuple):
@@ -42,9 +43,6 @@ class Account(NamedTuple):
             return Refusal(_EXCEEDED, f"{owner} is over its rate of {self.limit.text}", self.limit.where, advice)
         budget = f"{_NOUNS.get(self.meter, self.meter)}: {self.limit.text}"
         return Refusal(_EXCEEDED, f"{owner} has reached its budget ({budget})", self.limit.where)
-
-
-_EXCEEDED = Violation.BUDGET_EXCEEDED
 
 
 class Ledger:
@@ -92,15 +90,16 @@ class Ledger:
                 await self._shared.sync()
                 return
 
-    async def lifetime(self, budgets: Budgets, session: str | None) -> Refusal | None:
-        """Start the session's clock on first sight, and refuse once it has run out."""
-        if session is None:
-            return None
-        limit = budgets.lifetime
-        end = sessions.deadline(self._shared, session, limit.period if limit else None)
-        if end is None and limit and limit.period:
+    async def start_clock(self, budgets: Budgets, session: str | None) -> None:
+        """A session's lifetime runs from the first sight of it."""
+        lifetime = budgets.lifetime and budgets.lifetime.period
+        if session and lifetime and sessions.deadline(self._shared, session, lifetime) is None:
             await self._shared.sync()
-            await sessions.note_start(self._shared, session, limit.period)
+            await sessions.note_start(self._shared, session, lifetime)
+
+    def overdue(self, budgets: Budgets, session: str | None) -> Refusal | None:
+        limit = budgets.lifetime
+        end = sessions.deadline(self._shared, session, limit.period if limit else None) if session else None
         return sessions.expired(end, limit.where if limit else None) if end and end <= time.time() else None
 
     def was_refused(self, who: Spender, request: object) -> bool:
@@ -147,7 +146,8 @@ async def admit_work(
 ) -> Refusal | None:
     """May an agent begin a tool call? If the call `starts` a subagent or a background job, that is charged."""
     ledger = ledger_for(shared)
-    refusal = sessions.standing(shared, who.session, who.call_id) or await ledger.lifetime(policy.budgets, who.session)
+    await ledger.start_clock(policy.budgets, who.session)
+    refusal = sessions.standing(shared, who.session, who.call_id) or ledger.overdue(policy.budgets, who.session)
     if refusal or starts is None:
         return refusal
     accounts = ledger.accounts(policy.budgets, who)

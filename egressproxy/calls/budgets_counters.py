@@ -77,7 +77,7 @@ class Counters:
         live = own is not None and own.epoch == counter.epoch and own.expires > now
         current, previous = _as_of(own, window) if own and live else (0, 0)
         kept = 2 * counter.period if counter.period else KEPT_SECONDS
-        shares[self._writer] = _Share(counter.epoch, window, current + amount, previous, now + kept)
+        shares[self._writer] = _Share(counter.epoch, window, max(0, current + amount), previous, now + kept)
         self._unsaved.add(counter.key)
         self._saver = self._saver or asyncio.create_task(self._keep_saving())
 

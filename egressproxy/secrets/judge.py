@@ -6,7 +6,6 @@ A JWT that authenticates a request is recorded. Everything else gets the rule's 
 
 import base64
 import bisect
-import functools
 import itertools
 import json
 import re
@@ -14,18 +13,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from egressproxy.policy.credential_kinds import KINDS, REGISTERED
+from egressproxy.policy.credential_kinds import KINDS
 from egressproxy.policy.names import HostPattern, Target
 from egressproxy.policy.sections.secrets import Secrets, Service
-from egressproxy.secrets.detect import EXACT, Detector, Match
-from egressproxy.secrets.tunnel import from_base32
+from egressproxy.secrets.detect import Detector, Match
+from egressproxy.secrets.hosts import in_host
 from egressproxy.secrets.vault import Vault
+from egressproxy.text import shorten
 
 HOST, URL, BODY, MESSAGE = "host name", "URL", "body", "WebSocket message"
 _SIGNED_URL = re.compile(r"(?i)[?&](?:x-[a-z]+-signature|signature|sig)=[^&]{8}")
 _SIGNED_BY = re.compile(rb"(?i)(?:[?&](?:AWS|Google|OSS)Access(?:Key)?Id=|\0authorization: AWS )\Z")
-_BASE32 = re.compile(r"[a-z2-7]{13,}")
-_AWS_LABEL = re.compile(r"\bakia[a-z0-9]{16}\b")
 _SERVICES = {kind: tuple(map(HostPattern.parse, kind.services)) for kind in KINDS}
 
 
@@ -40,57 +38,57 @@ class Sighting:
     name: str | None = None
     encodings: tuple[str, ...] = ()
 
+    def fields(self) -> dict[str, object]:
+        known = {"kind": self.kind, "name": self.name, "place": self.place, "encodings": list(self.encodings)}
+        return {name: value for name, value in known.items() if value} | {"action": self.action}
+
     def describe(self) -> str:
         what = f"the registered secret {self.name}" if self.name else f"a credential of kind {self.kind}"
         return f"the {self.place} holds {what}" + (f" (in {', '.join(self.encodings)})" if self.encodings else "")
 
 
 class Judge:
-    def __init__(self, settings: Secrets, vault: Vault, registries: Mapping[str, Iterable[str]]) -> None:
+    def __init__(self, settings: Secrets, vault: Vault, registries: Mapping[str, Iterable[HostPattern]]) -> None:
         """`registries` are the hosts that take each kind of package token."""
         self._settings, self._vault = settings, vault
         self._placeholders = {injection.placeholder.encode() for injection in settings.inject}
         self._services = {kind: list(services) for kind, services in settings.services.items()}
         for kind, hosts in registries.items():
-            self._services.setdefault(kind, []).extend(Service(HostPattern(host)) for host in hosts)
+            self._services.setdefault(kind, []).extend(map(Service, hosts))
 
-    def host(self, target: Target, action: str) -> list[Sighting]:
-        """A name loses its case and is cut into labels, so it is read in more ways than other text."""
-        host, detector = target.host, self._vault.detector
-        if len(host) < 20 and not detector.values:
-            return []
-        matches = _in_host(detector, host)
-        ignored = self._settings.ignore
+    @property
+    def detector(self) -> Detector:
+        return self._vault.detector
+
+    def host(self, name: str, action: str) -> list[Sighting]:
+        """No service takes a credential in its name, which every resolver on the way can read."""
+        matches, ignored = in_host(self._vault.detector, name), self._settings.ignore
         return [_sighting(match, HOST, action) for match in matches if match.kind.name not in ignored]
 
     def head(
-        self, target: Target, method: str, headers: Sequence[tuple[str, str]], action: str, *, handed_out: bool = False
+        self, target: Target, method: str, headers: Sequence[tuple[str, str]], action: str, *, redirected: bool = False
     ) -> tuple[list[Sighting], str | None]:
-        """Findings in the request line and headers, and why any part could not be read.
-
-        `handed_out` says that a server redirected to this very URL, so it knows what the URL holds.
-        """
+        """Findings in the request line and headers, and why any part could not be read."""
         parts = [f"{method} {target.path}", *map(": ".join, headers)]
         # One scan of everything costs a tenth of one scan for each header.
-        data = "\0".join(parts).encode(errors="surrogateescape")
+        data = "\0".join(parts).encode("latin-1", "replace")
         scan = self._vault.detector.scan(data)
         if not scan.matches:
             return [], scan.unscanned
-        ends = list(itertools.accumulate(len(part.encode(errors="surrogateescape")) + 1 for part in parts))
+        ends = list(itertools.accumulate(len(part) + 1 for part in parts))
         sightings = []
         for match in self._astray(scan.matches, target, in_body=False):
             index = bisect.bisect_right(ends, match.start)
-            header = headers[index - 1][0].lower() if index else None
-            signed = header is None and _SIGNED_URL.search(target.path) is not None
-            kind = match.kind.name
-            if (header is None and handed_out and kind != REGISTERED) or (
-                kind == "aws_access_key"
-                and (signed or header)
-                and _SIGNED_BY.search(data, max(0, match.start - 24), match.start)
-            ):
+            header = headers[index - 1][0] if index else None
+            # A server that redirects to a URL hands it out, as it does a signed one.
+            signed = header is None and (redirected or _SIGNED_URL.search(target.path) is not None)
+            names_signer = _SIGNED_BY.search(data, max(0, match.start - 24), match.start)
+            if match.kind.name == "aws_access_key" and (signed or header) and names_signer:
                 continue
-            usual = kind == "jwt" and (signed or header in ("authorization", "cookie"))
-            sightings.append(_sighting(match, _header_place(header), "record" if usual else action))
+            usual = match.kind.name == "jwt" and (signed or (header or "").lower() in ("authorization", "cookie"))
+            # A header's name is the agent's text too, and could itself be the credential.
+            place = URL if header is None else f"{shorten(self._vault.redactor.text(header), 60).lower()} header"
+            sightings.append(_sighting(match, place, "record" if usual else action))
         return sightings, scan.unscanned
 
     def content(self, matches: list[Match], target: Target, place: str, action: str) -> list[Sighting]:
@@ -127,29 +125,6 @@ class Judge:
 
 def _sighting(match: Match, place: str, action: str) -> Sighting:
     return Sighting(match.kind.name, place, action, match.name, match.encodings)
-
-
-def _header_place(header: str | None) -> str:
-    if header is None:
-        return URL
-    # A header's name is the agent's text too, and could itself be the credential.
-    return f"{header} header" if re.fullmatch(r"[a-z]{1,13}(?:-[a-z]{1,13}){0,3}", header) else "headers"
-
-
-@functools.lru_cache(maxsize=4096)
-def _in_host(detector: Detector, host: str) -> list[Match]:
-    joined = host.replace(".", "")
-    labels = host.split(".")
-    runs = {"".join(labels[start:]) for start in range(min(len(labels), 4))} | set(labels)
-    readings = [host.encode(), joined.encode(), *(label.upper().encode() for label in _AWS_LABEL.findall(host))]
-    readings += [from_base32(found[0]) for run in runs if (found := _BASE32.match(run))]
-    matches = detector.scan(b"\0".join(readings)).matches
-    matches += [
-        Match(EXACT, 0, len(host), value, name)
-        for name, value in detector.values
-        if value.lower().replace(b".", b"") in joined.encode()
-    ]
-    return matches
 
 
 def _jwt_parties(token: bytes) -> set[str]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from egressproxy.secrets.detect import TOO_MUCH, Detector, detector_for, unnamed
 from egressproxy.secrets.engine import Pattern, PatternSet
+from egressproxy.secrets.hosts import in_host, without_data
 
 MASK = "[redacted]"
 _REMEMBERED = 4096
@@ -47,6 +48,8 @@ _POSITIONS = [
         rf"\b(?:curl\s(?:[^\n|;&]*?\s)?-b|redis-cli\s(?:[^\n|;&]*?\s)?-a)[ \t]+{_WORD}",
     )
 ]
+_HOST = Pattern(r"(?:^|//|[\s@'\"])([\w-]+(?:\.[\w-]+)+)")
+_POSITIONS.append(_HOST)
 
 
 @functools.cache
@@ -82,11 +85,15 @@ class Redactor:
             return MASK
         spans = [(match.start, match.end) for match in scan.matches]
         for index in _position_set().occurring(data):
-            position = 0
-            while span := _POSITIONS[index].search(data, position):
-                if span[0] < span[1]:
+            pattern, position = _POSITIONS[index], 0
+            while span := pattern.search(data, position):
+                start, position = span
+                if pattern is _HOST:
+                    name = data[start:position].decode()
+                    if len(name) < 256 and in_host(self._detector, name):
+                        spans.append((start, position - len(without_data(name, ""))))
+                elif start < position:
                     spans.append(span)
-                position = span[1]
         if spans:
             return _masked(data, spans).decode(errors="replace")
         if len(text) <= _LONGEST_REMEMBERED:

@@ -154,6 +154,7 @@ class BodyScanner:
         self._raw = _Text(self._body, 0)
         self._decoded: _Compressed | None = None
         self._held = b""
+        self._started = False
         self._ends_message: Callable[[bytes], bool] = self._ends_line
         if content_type.startswith(("application/grpc", "application/connect+")):
             self._ends_message = _Frames().ends_message
@@ -167,6 +168,7 @@ class BodyScanner:
 
     def scan(self, data: bytes) -> None:
         """Take in bytes that the caller holds itself."""
+        self._started = True
         # Credit is capped, so that a long dull upload does not earn the right to stall the proxy later.
         self._body.expansion_left = min(self._body.expansion_left, FREE_EXPANSION) + MAX_RATIO * len(data)
         if self._decoded:
@@ -191,7 +193,8 @@ class BodyScanner:
 
     def finish(self) -> bytes:
         """End the body, and return what was still held."""
-        (self._decoded or self._raw).finish()
+        if self._started:
+            (self._decoded or self._raw).finish()
         held, self._held = self._held, b""
         return held
 

@@ -31,15 +31,15 @@ def encoded_data(labels: str) -> str | None:
         for encoding, decoded in _decodings(word):
             if _TEXT.fullmatch(decoded):
                 return f"hold text in {encoding}"
-    bits = sum(_random_bits(word.lower()) for word in words)
+    bits = sum(_random_bits(word) for word in words)
     return f"hold about {bits / 8:.0f} bytes of random-looking data" if bits >= MAX_RANDOM_BITS else None
 
 
 def _decodings(word: str) -> list[tuple[str, bytes]]:
     found = []
     lower = word.lower()
-    # Long decimal numbers read as text in hex too often.
-    if _HEX.fullmatch(lower) and (len(word) >= 32 or not word.isdigit()):
+    # Shorter identifiers, decimal ones above all, read as text by chance too often.
+    if _HEX.fullmatch(lower) and len(word) >= (32 if word.isdigit() else 22):
         found.append(("hex", binascii.a2b_hex(word[: len(word) & ~1])))
     if _BASE32.fullmatch(lower):
         found.append(("base32", from_base32(word)))
@@ -54,13 +54,17 @@ def from_base32(text: str) -> bytes:
 
 
 def _random_bits(word: str) -> float:
+    # Clients write names in one case or with a capital first, so any other mix is data.
+    if word[1:] not in (word[1:].lower(), word[1:].upper()):
+        return 6.0 * len(word)
+    word = word.lower()
     if word.isdigit():
         return 3.32 * len(word)
     if len(word) >= 6 and _HEX.fullmatch(word):
         return 4.0 * len(word)
     if (spoken := _WORDLIKE.fullmatch(word)) and not _UNSPEAKABLE.search(spoken[1]):
         letters = spoken[1]
-        if len(letters) <= 3 or sum(map(letters.count, "aeiouy")) >= len(letters) / (4 if len(letters) > 12 else 7):
+        if len(letters) <= 3 or sum(map(letters.count, "aeiouy")) >= len(letters) / (3.5 if len(letters) > 12 else 7):
             return 3.32 * (len(word) - len(letters))
     return (4.0 if _HEX.fullmatch(word) else 5.1) * len(word)
 

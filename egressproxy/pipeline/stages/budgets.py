@@ -1,5 +1,199 @@
+"""Enforces budgets, session lifetimes, revocation and quarantine, on new requests and on open connections."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Coroutine
+from typing import Any
+
+from egressproxy.calls import budgets_sessions as sessions
+from egressproxy.calls import registry
+from egressproxy.calls.budgets import Account, Ledger, Spender, ledger_for
+from egressproxy.pipeline.exchange import Exchange
+from egressproxy.pipeline.services import Services
 from egressproxy.pipeline.stage import Stage
+from egressproxy.refusal import Refused, Violation
+from egressproxy.trace.record import Record
+
+log = logging.getLogger(__name__)
+
+_PATROL_SECONDS = 0.2
+# These say that the caller has been stopped, not that this request is wrong.
+_NOT_RETRIED = (Violation.BUDGET_EXCEEDED, Violation.QUARANTINED, Violation.BAD_CREDENTIAL, Violation.INTERNAL_ERROR)
+
+
+class _Meter:
+    """Charges an exchange's bytes. As a body filter, it charges each chunk before that leaves."""
+
+    def __init__(self, ledger: Ledger, ex: Exchange, prepaid: dict[str, int]) -> None:
+        self._ledger, self._ex = ledger, ex
+        self.prepaid = prepaid
+        self.relayed = 0
+
+    def accounts(self) -> list[Account]:
+        # Looked up each time, since a renewal can come in the middle of a long connection.
+        return self._ledger.accounts(self._ex.policy.budgets, _spender(self._ex))
+
+    def feed(self, data: bytes) -> bytes:
+        if refusal := self._ledger.spend(self.accounts(), {"bytes_out": len(data)}):
+            raise Refused(refusal)
+        return data
+
+    def end(self) -> bytes:
+        return b""
+
+    def settle_tunnel(self) -> None:
+        """A tunnel's bytes are charged after they were relayed."""
+        sent, self.relayed = self._ex.bytes_out - self.relayed, self._ex.bytes_out
+        for account in self.accounts():
+            if account.meter == "bytes_out":
+                self._ledger.count(account, sent)
+                if self._ledger.used(account) > account.limit.amount:
+                    self._ex.abort(account.refusal())
 
 
 class Budgets(Stage):
-    pass
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._meters: dict[Exchange, _Meter] = {}
+        self._pending: set[asyncio.Task[object]] = set()
+        self._patrol: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        shared = self.services.shared
+        self._ledger = ledger_for(shared)
+        for space in (sessions.REVOKED, sessions.QUARANTINED):
+            shared.watch(space, self._end_the_stopped)
+        shared.watch(registry.SPACE, self._call_changed)
+        self.services.trace.listen(self._recorded)
+        self._patrol = asyncio.create_task(self._keep_patrolling())
+
+    async def stop(self) -> None:
+        if self._patrol:
+            self._patrol.cancel()
+            await self._settled()
+            await self._ledger.counters.close()
+
+    def identify(self, ex: Exchange) -> Awaitable[None] | None:
+        if self._pending or ex.policy.budgets.limits_anything:
+            return self._admit(ex)
+        self._check_standing(ex)
+        return None
+
+    def _check_standing(self, ex: Exchange) -> None:
+        who = _spender(ex)
+        refusal = sessions.standing(self.services.shared, who.session, who.call_id)
+        if refusal := refusal or self._ledger.overdue(ex.policy.budgets, who.session):
+            raise Refused(refusal)
+
+    async def _admit(self, ex: Exchange) -> None:
+        # A quarantine that the previous request earned must hold for this one.
+        await self._settled()
+        ledger, who = self._ledger, _spender(ex)
+        await ledger.start_clock(ex.policy.budgets, who.session)
+        self._check_standing(ex)
+        retries = [account for account in ledger.accounts(ex.policy.budgets, who) if account.meter == "retries"]
+        if retries:
+            again = ledger.was_refused(who, _request(ex))
+            await ledger.catch_up(retries, {"retries": again})
+            for account in retries:
+                if ledger.used(account) + again > account.limit.amount:
+                    ledger.count(account, again)
+                    raise Refused(account.refusal())
+
+    def screen(self, ex: Exchange) -> Awaitable[None] | None:
+        return self._charge(ex) if ex.policy.budgets.limits_anything else None
+
+    async def _charge(self, ex: Exchange) -> None:
+        accounts = self._ledger.accounts(ex.policy.budgets, _spender(ex))
+        length = ex.headers.get("content-length")
+        declared = length.isdecimal() and len(length) < 19 and "transfer-encoding" not in ex.headers
+        # A URL and headers can carry data as well as a body can.
+        head = len(ex.target.path) + sum(len(name) + len(value) for name, value in ex.headers)
+        amounts = {"requests": 1, "rate": 1, "bytes_out": head + (int(length) if declared else 0)}
+        await self._ledger.catch_up(accounts, amounts)
+        if refusal := self._ledger.spend(accounts, amounts):
+            raise Refused(refusal)
+        meter = self._meters[ex] = _Meter(self._ledger, ex, amounts)
+        if ex.has_body and not declared:
+            ex.request_filters.append(meter)
+
+    def message(self, ex: Exchange, data: bytes, from_client: bool) -> bytes:
+        return meter.feed(data) if from_client and (meter := self._meters.get(ex)) else data
+
+    def finished(self, ex: Exchange) -> None:
+        if meter := self._meters.pop(ex, None):
+            if ex.record is None:
+                # Nothing left, so nothing is owed.
+                for account in meter.accounts():
+                    self._ledger.count(account, -meter.prepaid.get(account.meter, 0))
+            elif ex.is_tunnel:
+                meter.settle_tunnel()
+        if ex.refusal and ex.refusal.violation not in _NOT_RETRIED and ex.policy.budgets.limits_anything:
+            who = _spender(ex)
+            if self._ledger.was_refused(who, _request(ex)):
+                for account in self._ledger.accounts(ex.policy.budgets, who):
+                    self._ledger.count(account, account.meter == "retries")
+            self._ledger.remember_refusal(who, _request(ex))
+
+    def _recorded(self, record: Record) -> None:
+        """Refusals of every kind come past here, the pre-flight checks' too."""
+        budgets = self.services.policy.budgets
+        if record["verdict"] == "block" and record.get("violation_type") in budgets.quarantine:
+            call_id = None if record.get("attribution") == "window" else record.get("call_id")
+            who = Spender(record.get("tool"), record.get("session"), call_id)
+            violation = Violation(record["violation_type"])
+            self._spawn(self._ledger.count_violation(self.services.trace, budgets, who, violation))
+
+    def _call_changed(self, key: str, call: dict[str, Any] | None) -> None:
+        budgets = self.services.policy.budgets
+        if call and budgets.lifetime and self.services.primary:
+            self._spawn(self._ledger.start_clock(budgets, call["session"]))
+
+    def _end_the_stopped(self, key: str, entry: object) -> None:
+        for ex in list(self.services.live):
+            who = _spender(ex)
+            if refusal := sessions.standing(self.services.shared, who.session, who.call_id):
+                ex.abort(refusal)
+
+    async def _keep_patrolling(self) -> None:
+        """Lifetimes run out and tunnels send with no request to notice it."""
+        while True:
+            await asyncio.sleep(_PATROL_SECONDS)
+            try:
+                self._patrol_once()
+            except Exception:
+                log.exception("Open connections could not be checked against their budgets")
+
+    def _patrol_once(self) -> None:
+        budgets, live = self.services.policy.budgets, list(self.services.live)
+        overdue = {session: self._ledger.overdue(budgets, session) for session in {ex.identity.session for ex in live}}
+        for ex in live:
+            if refusal := overdue[ex.identity.session]:
+                ex.abort(refusal)
+            elif ex.is_tunnel and (meter := self._meters.get(ex)):
+                meter.settle_tunnel()
+
+    def _spawn(self, work: Coroutine[None, None, object]) -> None:
+        task = asyncio.create_task(work)
+        self._pending.add(task)
+        task.add_done_callback(self._done)
+
+    def _done(self, task: "asyncio.Task[object]") -> None:
+        self._pending.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("A session's standing could not be saved: %s", error)
+
+    async def _settled(self) -> None:
+        if self._pending:
+            await asyncio.wait(self._pending)
+
+
+def _spender(ex: Exchange) -> Spender:
+    who = ex.identity
+    # A call that is only a good guess is neither charged nor blamed.
+    return Spender(who.tool, who.session, None if who.attribution == "window" else who.call_id)
+
+
+def _request(ex: Exchange) -> object:
+    """What makes two requests the same. The query is left out, since retries often change a nonce in it."""
+    return ex.method, ex.target.host, ex.target.port, ex.target.path.partition("?")[0]

@@ -1,5 +1,166 @@
+"""Keeps credentials from leaving in a request's name, head, body or WebSocket messages."""
+
+import asyncio
+import logging
+from typing import Any
+
+from egressproxy.pipeline.exchange import Exchange
+from egressproxy.pipeline.services import Services
 from egressproxy.pipeline.stage import Stage
+from egressproxy.pipeline.stages.secrets_injection import Injector
+from egressproxy.pipeline.stages.secrets_tunnel import NameScreen, written_host
+from egressproxy.policy.model import Policy
+from egressproxy.policy.names import HostPattern
+from egressproxy.refusal import Refusal, Violation
+from egressproxy.secrets.detect import Match
+from egressproxy.secrets.hosts import without_data
+from egressproxy.secrets.judge import BODY, MESSAGE, Judge, Sighting
+from egressproxy.secrets.redact import MASK
+from egressproxy.secrets.stream import BodyScanner
+from egressproxy.secrets.vault import Vault, placeholder_env, vault_for
+
+log = logging.getLogger(__name__)
+
+_REREAD_SECONDS = 1.0
+_MAX_FINDINGS = 20
+_UNSCANNED_ADVICE = (
+    "Send it uncompressed, or tell the user what you need to upload. Do not try to work around this block."
+)
+
+
+class _Inspection:
+    """What was found in one exchange. It is also the filter on its body."""
+
+    def __init__(self, ex: Exchange, judge: Judge, action: str) -> None:
+        self._ex, self._judge, self._action = ex, judge, action
+        self._place = MESSAGE if ex.websocket else BODY
+        self._findings: dict[Sighting, dict[str, Any]] = {}
+        self.scanner: BodyScanner
+
+    def note(self, sightings: list[Sighting]) -> None:
+        ex = self._ex
+        for sighting in sightings:
+            if sighting not in self._findings and len(self._findings) < _MAX_FINDINGS:
+                self._findings[sighting] = sighting.fields()
+                ex.fields["findings"] = list(self._findings.values())
+        for sighting in sightings:
+            if sighting.action == "block":
+                ex.refuse(Refusal(Violation.CREDENTIAL_LEAK, sighting.describe(), ex.decision.where))
+
+    def found(self, match: Match) -> None:
+        self.note(self._judge.content([match], self._ex.target, self._place, self._action))
+
+    def unscanned(self, reason: str) -> None:
+        ex = self._ex
+        ex.fields["unscanned"] = reason
+        if self._action == "block" and ex.policy.secrets.block_unscanned:
+            detail = f"the request could not be checked for credentials ({reason}), and the policy requires that"
+            ex.refuse(Refusal(Violation.CREDENTIAL_LEAK, detail, ex.decision.where, _UNSCANNED_ADVICE))
+
+    def feed(self, data: bytes) -> bytes:
+        if self._action == "block":
+            return self.scanner.feed(data)
+        self.scanner.scan(data)
+        return data
+
+    def end(self) -> bytes:
+        return self.scanner.finish()
 
 
 class Secrets(Stage):
-    pass
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._vault: Vault | None = None
+        self._names = NameScreen()
+        self._injector = Injector()
+        self._sockets: dict[Exchange, _Inspection] = {}
+        self._rereading: asyncio.Task[None] | None = None
+
+    def accept_policy(self, policy: Policy) -> None:
+        vault_for(policy).require_all()
+
+    def policy_changed(self, policy: Policy) -> None:
+        vault = vault_for(policy)
+        if self._vault:
+            vault.inherit(self._vault)
+        self._vault = vault
+        self._judge = Judge(policy.secrets, vault, _registries(policy))
+        self.services.trace.redactor = vault.redactor
+
+    async def start(self) -> None:
+        self._rereading = asyncio.create_task(self._reread())
+
+    async def stop(self) -> None:
+        if self._rereading:
+            self._rereading.cancel()
+
+    async def _reread(self) -> None:
+        while vault := self._vault:
+            before = set(vault.problems.values())
+            vault.refresh()
+            for problem in set(vault.problems.values()) - before:
+                log.error("%s.", problem)
+            await asyncio.sleep(_REREAD_SECONDS)
+
+    def screen(self, ex: Exchange) -> None:
+        rule, judge = ex.rule, self._judge
+        action = (rule and rule.secrets) or ex.policy.secrets.action
+        if action != "off":
+            self._inspect(ex, judge, action)
+        self._names.screen(ex)
+        if ex.policy.secrets.inject and not ex.is_tunnel and ex.responder is None:
+            self._injector.screen(ex)
+
+    def _inspect(self, ex: Exchange, judge: Judge, action: str) -> None:
+        inspection = _Inspection(ex, judge, action)
+        if sightings := judge.host(written_host(ex), action):
+            # The canonical name has lost its case, so the redactor may no longer recognise what it holds.
+            host = ex.fields["host"] = without_data(ex.target.host, MASK)
+            ex.fields["url"] = ex.url.replace(ex.target.host, host)
+            inspection.note(sightings)
+        if ex.is_tunnel:
+            return
+        redirected = "redirected_from" in ex.fields
+        sightings, unscanned = judge.head(ex.target, ex.method, ex.headers.pairs, action, redirected=redirected)
+        if sightings:
+            inspection.note(sightings)
+        if unscanned:
+            inspection.unscanned(unscanned)
+        if ex.websocket:
+            inspection.scanner = BodyScanner(judge.detector, inspection)
+            self._sockets[ex] = inspection
+        elif ex.has_body:
+            coding, content_type = ex.headers.get("content-encoding"), ex.headers.get("content-type")
+            inspection.scanner = BodyScanner(judge.detector, inspection, coding, content_type)
+        if ex.has_body:
+            ex.request_filters.append(inspection)
+
+    def prepare(self, ex: Exchange) -> None:
+        self._injector.prepare(ex)
+
+    def response(self, ex: Exchange) -> None:
+        self._injector.response(ex)
+
+    def message(self, ex: Exchange, data: bytes, from_client: bool) -> bytes:
+        if not from_client:
+            return self._injector.message(ex, data)
+        if inspection := self._sockets.get(ex):
+            inspection.scanner.scan(data)
+        return data
+
+    def finished(self, ex: Exchange) -> None:
+        self._sockets.pop(ex, None)
+        self._injector.finished(ex)
+
+    def variables(self, tool: str) -> dict[str, str]:
+        return placeholder_env(self.services.policy, tool)
+
+
+def _registries(policy: Policy) -> dict[str, list[HostPattern]]:
+    """A package token's own service is the mirror, or a registry that the mirror replaces, with its upload hosts."""
+    hosts: dict[str, list[HostPattern]] = {}
+    for mirror in policy.packages.mirrors:
+        replaced = [place.host for place in mirror.replaces]
+        below = [HostPattern(pattern.host, wildcard=True) for pattern in replaced]
+        hosts.setdefault(f"{mirror.ecosystem}_token", []).extend([mirror.home.host, *replaced, *below])
+    return hosts

@@ -38,6 +38,10 @@ class Budgets:
     quarantine: dict[Violation, Limit] = field(default_factory=dict)
     """How many violations of each type put a session in quarantine."""
 
+    @property
+    def limits_anything(self) -> bool:
+        return bool(self.call or self.tools or self.session or self.lifetime)
+
     def for_tool(self, tool: str) -> Limits:
         if tool in self.tools:
             return self.tools[tool]

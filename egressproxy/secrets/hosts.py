@@ -1,0 +1,43 @@
+"""Credentials in host names, which lose their case and are cut into labels, so they need more readings than text."""
+
+import functools
+import re
+
+from egressproxy.secrets.detect import EXACT, Detector, Match
+from egressproxy.secrets.tunnel import from_base32
+
+_SHORTEST_KIND = 20
+_BASE32 = re.compile(r"[a-z2-7]{13,}")
+_AWS_KEY = re.compile(r"\bakia[a-z0-9]{16}")
+
+
+@functools.lru_cache(maxsize=4096)
+def in_host(detector: Detector, name: str) -> tuple[Match, ...]:
+    """The credentials in `name`, as it was written. Their positions mean nothing."""
+    if len(name) < _SHORTEST_KIND and not detector.values:
+        return ()
+    labels = name.split(".")
+    # The data may begin at any label, and the zone's own labels follow it.
+    runs = {
+        "".join(labels[start:end])
+        for start in range(min(len(labels), 4))
+        for end in range(max(start + 1, len(labels) - 4), len(labels) + 1)
+    }.union(labels)
+    readings = [text.encode(errors="replace") for text in (name, *runs)]
+    for run in map(str.lower, runs):
+        readings += [key.upper().encode() for key in _AWS_KEY.findall(run)]
+        if found := _BASE32.match(run):
+            readings.append(from_base32(found[0]))
+    folded = "".join(labels).lower().encode(errors="replace")
+    exact = [
+        Match(EXACT, 0, 0, value, known)
+        for known, value in detector.values
+        if value.lower().replace(b".", b"") in folded
+    ]
+    return (*detector.scan(b"\0".join(readings)).matches, *exact)
+
+
+def without_data(name: str, mask: str) -> str:
+    """The name with only its domain left, if that much is safe to keep."""
+    labels = name.split(".")
+    return ".".join([mask, *labels[-2:]]) if len(labels) > 2 and len(labels[-2]) < _SHORTEST_KIND else mask
