@@ -73,7 +73,7 @@ KINDS = (
     Kind("perplexity_key", "pplx-", _A + "{48}", services=("api.perplexity.ai",)),
     Kind("huggingface_token", "hf_", _A + "{34}", ALNUM, ("huggingface.co", "*.huggingface.co", "hf.co"), weak=True),
     Kind("slack_token", "(?:xox[abeprs]|xapp)-", "[0-9]+-[A-Za-z0-9-]{20}", WORD, _SLACK, sent_in_body=True),
-    Kind("slack_webhook", r"hooks\.slack\.com/services/", f"T[A-Z0-9]+/B[A-Z0-9]+/{_A}{{23}}", ALNUM, _SLACK),
+    Kind("slack_webhook", "/services/T[A-Z0-9]{8,}/B[A-Z0-9]{8,}/", _A + "{23}", ALNUM, _SLACK),
     Kind("stripe_key", "[sr]k_live_", _A + "{24}", ALNUM, ("*.stripe.com",)),
     Kind("stripe_webhook_secret", "whsec_", _A + "{32}", ALNUM),
     # The policy names the package registries, so these two get their services from it.

@@ -22,6 +22,7 @@ from egressproxy.secrets.vault import Vault
 from egressproxy.text import shorten
 
 HOST, URL, BODY, MESSAGE = "host name", "URL", "body", "WebSocket message"
+_REMEMBERED = 256
 _SIGNED_URL = re.compile(r"(?i)[?&](?:x-[a-z]+-signature|signature|sig)=[^&]{8}")
 _SIGNED_BY = re.compile(rb"(?i)(?:[?&](?:AWS|Google|OSS)Access(?:Key)?Id=|\0authorization: AWS )\Z")
 _SERVICES = {kind: tuple(map(HostPattern.parse, kind.services)) for kind in KINDS}
@@ -51,6 +52,7 @@ class Judge:
     def __init__(self, settings: Secrets, vault: Vault, registries: Mapping[str, Iterable[HostPattern]]) -> None:
         """`registries` are the hosts that take each kind of package token."""
         self._settings, self._vault = settings, vault
+        self._at_home: dict[tuple[Detector, str, int], set[tuple[str, str]]] = {}
         self._placeholders = {injection.placeholder.encode() for injection in settings.inject}
         self._services = {kind: list(services) for kind, services in settings.services.items()}
         for kind, hosts in registries.items():
@@ -69,6 +71,9 @@ class Judge:
         self, target: Target, method: str, headers: Sequence[tuple[str, str]], action: str, *, redirected: bool = False
     ) -> tuple[list[Sighting], str | None]:
         """Findings in the request line and headers, and why any part could not be read."""
+        place = (self._vault.detector, target.host, target.port)
+        if at_home := self._at_home.get(place):
+            headers = [pair for pair in headers if pair not in at_home]
         parts = [f"{method} {target.path}", *map(": ".join, headers)]
         # One scan of everything costs a tenth of one scan for each header.
         data = "\0".join(parts).encode("latin-1", "replace")
@@ -76,8 +81,15 @@ class Judge:
         if not scan.matches:
             return [], scan.unscanned
         ends = list(itertools.accumulate(len(part) + 1 for part in parts))
+        astray = list(self._astray(scan.matches, target, in_body=False))
+        if not astray and not scan.unscanned:
+            # A client sends the same token with every request, and finding it costs more than all the rest.
+            if len(self._at_home) >= _REMEMBERED:
+                self._at_home.clear()
+            indexes = {bisect.bisect_right(ends, match.start) for match in scan.matches}
+            self._at_home[place] = {headers[index - 1] for index in indexes if index}
         sightings = []
-        for match in self._astray(scan.matches, target, in_body=False):
+        for match in astray:
             index = bisect.bisect_right(ends, match.start)
             header = headers[index - 1][0] if index else None
             # A server that redirects to a URL hands it out, as it does a signed one.
@@ -87,8 +99,8 @@ class Judge:
                 continue
             usual = match.kind.name == "jwt" and (signed or (header or "").lower() in ("authorization", "cookie"))
             # A header's name is the agent's text too, and could itself be the credential.
-            place = URL if header is None else f"{shorten(self._vault.redactor.text(header), 60).lower()} header"
-            sightings.append(_sighting(match, place, "record" if usual else action))
+            where = URL if header is None else f"{shorten(self._vault.redactor.text(header), 60).lower()} header"
+            sightings.append(_sighting(match, where, "record" if usual else action))
         return sightings, scan.unscanned
 
     def content(self, matches: list[Match], target: Target, place: str, action: str) -> list[Sighting]:

@@ -67,13 +67,14 @@ class Redactor:
     """Hides known kinds of credential, values in secret positions, and the exact `values` given."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
-        self._detector = detector_for(unnamed(values))
         # Hosts and most header values repeat from one request to the next.
         self._clean: set[str] = set()
+        self.use(detector_for(unnamed(values)))
 
     def use(self, detector: Detector) -> None:
         """Go on with a detector that knows more values, as after a secret was rotated."""
         self._detector = detector
+        self._spans_urls = any(b"/" in value for _, value in detector.values)
         self._clean.clear()
 
     def text(self, text: str) -> str:
@@ -103,7 +104,11 @@ class Redactor:
         return text
 
     def url(self, url: str) -> str:
-        return self.text(url)
+        # The part before the path has nearly always been seen before, and needs the most work.
+        cut = url.find("/", url.find("//") + 2)
+        if cut < 0 or self._spans_urls or not url.startswith("http") or "?" in url[:cut]:
+            return self.text(url)
+        return self.text(url[:cut]) + self.text(url[cut:])
 
     def headers(self, pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
         clean = self._clean

@@ -1,7 +1,9 @@
+import base64
+
 import pytest
 
 from egressproxy.secrets.redact import Redactor
-from tests.secrets.samples import ENCODINGS, credentials
+from tests.secrets.samples import ENCODINGS, credentials, sample
 
 REDACTOR = Redactor(["correct horse"])
 
@@ -41,6 +43,17 @@ def test_a_value_in_a_secret_position_is_hidden_and_the_rest_stays(template):
 @pytest.mark.parametrize("userinfo", ["bob:Zq81", "call:v1.Zq81-abc_d", "Zq81:x-oauth-basic", "bob:Zq81@x"])
 def test_userinfo_is_hidden(userinfo):
     assert REDACTOR.url(f"http://{userinfo}@127.0.0.1:8080/") == "http://[redacted]@127.0.0.1:8080/"
+
+
+def test_a_credential_in_a_host_name_is_hidden_although_it_lost_its_case_and_was_cut_into_labels():
+    key, token = sample("aws_access_key").lower(), sample("github_token").lower()
+    for labels in (key, f"{token[:20]}.{token[20:]}", base64.b32encode(token.encode()).decode().lower()):
+        assert REDACTOR.url(f"https://{labels}.a.test/x") == "https://[redacted].a.test/x"
+        assert REDACTOR.text(f"{labels}.a.test:443 is not allowed") == "[redacted].a.test:443 is not allowed"
+
+
+def test_a_registered_url_is_hidden():
+    assert Redactor(["https://hooks.test/abc"]).url("https://hooks.test/abc?x=1") == "[redacted]?x=1"
 
 
 @pytest.mark.parametrize(
