@@ -57,7 +57,11 @@ def settings(text: str, place: Place) -> dict[str, str]:
     if place.format == "lines":
         lines = (line.strip() for line in text.split("\n"))
         return {f"line {number}": line for number, line in enumerate(lines, 1) if line}
-    pairs = _ini(text, place.format) if place.format in ("ini", "git") else _flatten(document(text, place.format), "")
+    pairs = (
+        _ini(text, place.format)
+        if place.format in ("ini", "git", "env")
+        else _flatten(document(text, place.format), "")
+    )
     seen: Counter[str] = Counter()
     found = {}
     for count, (key, value) in enumerate(pairs):
@@ -84,7 +88,7 @@ def _flatten(value: Any, key: str, depth: int = 0) -> Iterator[tuple[str, str]]:
 
 def _ini(text: str, format: str) -> Iterator[tuple[str, str]]:
     """npmrc, pip.conf, dotenv and git's dialect. configparser loses repeated keys and wants a section first."""
-    section, last = "", ""
+    section, last = "env." if format == "env" else "", ""
     for raw in text.replace("\\\n", "").split("\n") if format == "git" else text.split("\n"):
         line = raw.strip()
         if header := _SECTION.match(line):

@@ -99,7 +99,7 @@ PLACES = (
     Place("~/.cursor/cli-config.json", AGENT, "json", _AGENT_KEYS),
     Place("/etc/claude-code/managed-settings.d/", AGENT, "json"),
     *_places(AGENT, "/etc/codex/requirements.toml /etc/codex/managed_config.toml /etc/codex/config.toml", "toml"),
-    *_places(AGENT, "~/.gemini/.env .gemini/.env ~/.codex/.env", "ini"),
+    *_places(AGENT, "~/.gemini/.env .gemini/.env ~/.codex/.env", "env"),
     *_places(
         AGENT,
         "~/.claude/CLAUDE.md ~/.claude/hooks/ ~/.claude/commands/ ~/.claude/agents/ ~/.claude/skills/ ~/.claude/rules/ "

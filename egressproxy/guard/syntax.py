@@ -38,6 +38,7 @@ class Problem:
     line: int
     column: int
     message: str
+    last_line: int = 0  # where a parser blames a whole stretch
 
 
 def newly_broken(path: str, before: str, after: str) -> Problem | None:
@@ -48,8 +49,13 @@ def newly_broken(path: str, before: str, after: str) -> Problem | None:
     before, after = before.removeprefix("\ufeff"), after.removeprefix("\ufeff")
     parse = _jsonc if _COMMENTS_ALLOWED.search(path) else _PARSERS[extension]
     problem = parse(after)
-    if problem is None or parse(before) is None:
-        return problem
+    if problem is None:
+        return None
+    if parse(before) is None:
+        # An unbalanced brace can make a grammar give up on everything around it. The edit is the better pointer.
+        same = os.path.commonprefix([before, after])
+        line, column = same.count("\n") + 1, len(same.rpartition("\n")[2]) + 1
+        return Problem(line, column, problem.message) if problem.line < line <= problem.last_line else problem
     # A .json file that already has comments is read by something that allows them.
     return _jsonc(after) if parse is _json and _jsonc(before) is None else None
 
@@ -120,7 +126,8 @@ def _tree(text: str, language: Language) -> Problem | None:
         node = child
     start = data[: node.start_byte]
     column = len(start.rpartition(b"\n")[2].decode(errors="replace")) + 1
-    return Problem(start.count(b"\n") + 1, column, f"missing {node.type}" if node.is_missing else "unexpected text")
+    message = f"missing {node.type}" if node.is_missing else "unexpected text"
+    return Problem(start.count(b"\n") + 1, column, message, data.count(b"\n", 0, node.end_byte) + 1)
 
 
 def _first_faulty(node: Node) -> Node | None:
