@@ -53,7 +53,7 @@ def newly_broken(path: str, before: str, after: str) -> Problem | None:
         return None
     if parse(before) is None:
         # An unbalanced brace can make a grammar give up on everything around it. The edit is the better pointer.
-        same = os.path.commonprefix([before, after])
+        same = after[: next((at for at, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), len(before))]
         line, column = same.count("\n") + 1, len(same.rpartition("\n")[2]) + 1
         return Problem(line, column, problem.message) if problem.line < line <= problem.last_line else problem
     # A .json file that already has comments is read by something that allows them.
