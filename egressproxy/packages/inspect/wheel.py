@@ -40,8 +40,8 @@ def read_metadata(content: bytes, path: str, found: Collector) -> tuple[str | No
     for value in headers.get_all("Requires-Dist", []):
         requirement = " ".join(str(value).split())
         if _DIRECT_REFERENCE.match(requirement):
-            name, at, url = requirement.partition("@")
-            found.dependency(name.strip(), url.strip() if at else requirement, path)
+            project, at, url = requirement.partition("@")
+            found.dependency(project.strip(), url.strip() if at else requirement, path)
     name, version = headers.get("Name"), headers.get("Version")
     return name and str(name).strip(), version and str(version).strip()
 

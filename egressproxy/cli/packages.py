@@ -1,0 +1,258 @@
+import functools
+import json
+import re
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from egressproxy.cli import packages_report as report
+from egressproxy.cli.options import Command, Parsed, Settings, common_options, require_operator
+from egressproxy.cli.packages_report import say
+from egressproxy.errors import EgressError
+from egressproxy.packages.inspect import Limits
+from egressproxy.packages.lockfiles import Machine
+from egressproxy.packages.lockfiles.machine import PLATFORMS
+from egressproxy.text import plural
+from egressproxy.workflows.packages_approval import Operator, pins_as_yaml, propose_pins, signable_in_bulk
+from egressproxy.workflows.packages_targets import Item, Targets, examine_file
+
+if TYPE_CHECKING:
+    from egressproxy.policy.model import Policy
+    from egressproxy.workflows.packages_survey import Surveyor
+
+
+def _python(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(3)\.(\d\d?)(?:\.\d+)?", text)):
+        raise ValueError(f"{text!r} is not a version such as 3.12")
+    return int(match[1]), int(match[2])
+
+
+def _machine_options(function: Command) -> Command:
+    @click.option("--python", type=Parsed("X.Y", _python), help="Choose wheels for this Python [default: our own].")
+    @click.option("--platform", type=click.Choice(list(PLATFORMS)), help="And this platform [default: this machine].")
+    @click.option("--all-files", is_flag=True, help="Take every file of a Python release, for every machine.")
+    @functools.wraps(function)
+    def wrapper(*positional: Any, python: Any, platform: str | None, all_files: bool, **arguments: Any) -> Any:
+        return function(*positional, machine=Machine(python, platform, all_files), **arguments)
+
+    return wrapper
+
+
+_targets = click.argument("arguments", metavar="TARGET...", nargs=-1, required=True)
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+_key = click.option("--key", required=True, type=click.Path(path_type=Path), metavar="KEY", help="Your private key.")
+_reason = click.option("--reason", default="", help="Kept with the signature and in the trace.")
+_out = click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Write here, not into the policy's attestations folder.",
+)
+
+
+@click.group("packages")
+@common_options
+def command(settings: Settings) -> None:
+    """See what packages would run, and approve them.
+
+    A TARGET is a file (.tgz, .whl or an sdist), a release on the mirror (npm:name@1.2.3 or pypi:name==1.2.3),
+    or a lockfile.
+    """
+
+
+@command.command()
+@_targets
+@_json
+@_machine_options
+@common_options
+def inspect(settings: Settings, arguments: tuple[str, ...], as_json: bool, machine: Machine) -> None:
+    """Show what a file or a release would run.
+
+    Exits 1 if a file runs code, fetches code or is malformed, or if the gate would refuse a release.
+    """
+    from egressproxy.workflows.packages_survey import Survey
+
+    targets = Targets.parse(arguments)
+    if targets.lockfiles:
+        raise EgressError(f"{targets.lockfiles[0]} is not a .tgz, a wheel or an sdist. For a lockfile, use `scan`.")
+    survey = Survey()
+    if targets.releases:
+        surveyor = _surveyor(settings, settings.load_policy(), machine)
+        survey = replace(surveyor, with_provenance=True).releases(targets.releases)
+    survey.items[:0] = [examine_file(path, Limits()) for path in targets.artifacts]
+    if as_json:
+        click.echo(json.dumps(report.as_json(survey), indent=2))
+    else:
+        for item in survey.items:
+            report.show_item(item)
+        report.note_other_files(survey)
+    sys.exit(any(item.needs_attention for item in survey.items))
+
+
+@command.command()
+@click.argument("lockfiles", metavar="LOCKFILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@_json
+@_machine_options
+@common_options
+def scan(settings: Settings, lockfiles: tuple[Path, ...], as_json: bool, machine: Machine) -> None:
+    """List everything in a lockfile that would be refused.
+
+    Reads package-lock.json, pnpm-lock.yaml, yarn.lock, uv.lock, poetry.lock and requirements files.
+    Exits 1 if anything would be refused or could not be checked.
+    """
+    survey = _surveyor(settings, settings.load_policy(), machine).lockfiles(lockfiles)
+    if as_json:
+        click.echo(json.dumps(report.as_json(survey), indent=2))
+    else:
+        report.show_survey(survey)
+        if count := sum(map(signable_in_bulk, survey.items)):
+            again = shlex.join([*_flags(settings, machine), *map(str, lockfiles)])
+            say(f"To approve the scripts of {plural(count, 'package')}: egressproxy packages sign --key KEY {again}")
+    sys.exit(bool(survey.refused or survey.unchecked or survey.off_mirror))
+
+
+@command.command()
+@_targets
+@_key
+@_reason
+@_out
+@click.option("--yes", "-y", is_flag=True, help="Sign what a lockfile needs without asking.")
+@_machine_options
+@common_options
+def sign(
+    settings: Settings,
+    arguments: tuple[str, ...],
+    key: Path,
+    reason: str,
+    out: Path | None,
+    yes: bool,
+    machine: Machine,
+) -> None:
+    """Approve files, releases, or the scripts in a lockfile.
+
+    A signature admits those exact bytes whatever they run and however new they are. From a lockfile, only what is
+    refused as unsigned_script is signed. Exits 1 if something is still refused.
+    """
+    require_operator("sign a package")
+    targets = Targets.parse(arguments)
+    operator = _operator(settings, targets, key, out)
+    named = _named(settings, operator, targets, machine)
+    for item in named:
+        if item.findings is None and item.refusal:
+            raise EgressError(f"{item.refusal.detail}. The gate refuses it even when signed, so nothing was written.")
+        report.show_item(item)
+    found, remaining = [], 0
+    if targets.lockfiles and operator.policy:
+        survey = _surveyor(settings, operator.policy, machine).lockfiles(targets.lockfiles)
+        report.show_survey(survey)
+        others = [item for item in survey.refused if item.subject.sha256 not in {one.subject.sha256 for one in named}]
+        found = list(filter(signable_in_bulk, others))
+        remaining = len(others) - len(found) + len(survey.unchecked) + survey.off_mirror.total()
+    operator.require_trusted([item.subject for item in named + found])
+    if found and not yes:
+        _confirm(f"Sign {plural(len(found), 'package')} refused above as unsigned_script?")
+    overruled = operator.sign(named + found, reason)
+    for item in named + found:
+        say(f"Signed {item.subject.label} ({item.subject.filename}) with key {operator.key_id}.")
+    say(f"Signatures are in {operator.folder.root}." if named or found else "Nothing needed signing.")
+    for subject, why in overruled.items():
+        say(f"{subject.label} is not approved all the same: {why}.", fg="red")
+    if remaining:
+        say(f"{plural(remaining, 'problem')} listed above will still stop an install. A release can be signed by name.")
+    sys.exit(bool(overruled or remaining))
+
+
+@command.command()
+@_targets
+@_key
+@_reason
+@_out
+@common_options
+def revoke(settings: Settings, arguments: tuple[str, ...], key: Path, reason: str, out: Path | None) -> None:
+    """Withdraw approval from files, releases or sha256:DIGEST.
+
+    It overrules every other key, and provenance, until this key signs the artifact again.
+    """
+    require_operator("revoke a package")
+    digests = [argument.lower().removeprefix("sha256:") for argument in arguments if argument.startswith("sha256:")]
+    targets = Targets.parse(tuple(argument for argument in arguments if not argument.startswith("sha256:")))
+    if targets.lockfiles:
+        raise EgressError(f"{targets.lockfiles[0]} is not a .tgz, a wheel or an sdist. Name each release to revoke.")
+    operator = _operator(settings, targets, key, out)
+    subjects = [subject for release in targets.releases for subject in operator.signed(release)]
+    for digest in digests:
+        matches = [subject for subject in operator.folder.subjects() if subject.sha256.startswith(digest)]
+        if len(matches) != 1 or len(digest) < 12:
+            raise EgressError(f"No one signature in {operator.folder.root} is for sha256:{digest}. Name the release.")
+        subjects += matches
+    # What no operator signed may be passing on its provenance, and only the mirror knows its digest.
+    unsigned = replace(targets, releases=[release for release in targets.releases if not operator.signed(release)])
+    subjects += [item.subject for item in _named(settings, operator, unsigned, Machine(any_machine=True))]
+    operator.require_trusted(subjects)
+    operator.revoke(subjects, reason)
+    for subject in subjects:
+        say(f"Revoked {subject.label} ({subject.filename}) with key {operator.key_id}.")
+
+
+@command.command()
+@_targets
+@_machine_options
+@common_options
+def pin(settings: Settings, arguments: tuple[str, ...], machine: Machine) -> None:
+    """Propose `signers` entries from verified provenance.
+
+    Prints them for you to review and add to the policy. Exits 1 if a named release, or all of a lockfile, has none.
+    """
+    targets = Targets.parse(arguments)
+    if targets.artifacts:
+        raise EgressError("Provenance is looked up by release. Give npm:name@1.2.3, pypi:name==1.2.3 or a lockfile.")
+    surveyor = replace(_surveyor(settings, settings.load_policy(), machine), with_provenance=True)
+    named, locked = surveyor.releases(targets.releases), surveyor.lockfiles(targets.lockfiles)
+    pins, left_out = propose_pins(named.items + locked.items)
+    if pins:
+        say("# Anyone can publish provenance. Keep an entry only if that repository is the project's own.")
+        for line in pins_as_yaml(pins):
+            say(line)
+    report.show_unpinnable(left_out | locked.unchecked, named=[item.subject.label for item in named.items])
+    sys.exit(not pins or any(item.subject.label in left_out for item in named.items))
+
+
+def _surveyor(settings: Settings, policy: "Policy", machine: Machine) -> "Surveyor":
+    from egressproxy.workflows.packages_survey import Surveyor
+
+    return Surveyor(policy, settings.state, machine, report.progress)
+
+
+def _operator(settings: Settings, targets: Targets, key: Path, out: Path | None) -> Operator:
+    alone = out and not (targets.releases or targets.lockfiles or settings.named_policy)
+    return Operator.of(key, out, settings.state, None if alone else settings.load_policy())
+
+
+def _named(settings: Settings, operator: Operator, targets: Targets, machine: Machine) -> list[Item]:
+    from egressproxy.packages.downloads import limits_of
+
+    limits = limits_of(operator.policy.packages) if operator.policy else Limits()
+    items = [examine_file(path, limits) for path in targets.artifacts]
+    if targets.releases and operator.policy:
+        survey = _surveyor(settings, operator.policy, machine).releases(targets.releases)
+        report.note_other_files(survey)
+        items += survey.items
+    return items
+
+
+def _confirm(question: str) -> None:
+    if not sys.stdin.isatty():
+        raise EgressError("Nothing was signed. Read the scripts above, then run this again with --yes.")
+    click.confirm(question, abort=True)
+
+
+def _flags(settings: Settings, machine: Machine) -> list[str]:
+    """What a suggested command needs, to see the same files as this one."""
+    flags = ["--policy", str(settings.named_policy)] if settings.named_policy else []
+    flags += ["--python", ".".join(map(str, machine.python))] if machine.python else []
+    flags += ["--platform", machine.platform] if machine.platform else []
+    return flags + ["--all-files"] * machine.any_machine

@@ -1,0 +1,74 @@
+"""The machine that a Python lockfile is read for: it decides the markers, and which file of a release is installed."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from packaging import tags
+from packaging.markers import Marker
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+# sys_platform, platform_system, platform_machine, and the wheel tags that fit.
+PLATFORMS = {
+    "linux-x86_64": ("linux", "Linux", "x86_64", r"(?:many)?linux.*_x86_64"),
+    "linux-arm64": ("linux", "Linux", "aarch64", r"(?:many)?linux.*_aarch64"),
+    "macos-x86_64": ("darwin", "Darwin", "x86_64", r"macosx_.*_(?:x86_64|intel|universal2)"),
+    "macos-arm64": ("darwin", "Darwin", "arm64", r"macosx_.*_(?:arm64|universal2)"),
+    "windows-x86_64": ("win32", "Windows", "AMD64", r"win_amd64"),
+    "windows-arm64": ("win32", "Windows", "ARM64", r"win_arm64"),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What is left out is as on the machine that runs this."""
+
+    python: tuple[int, int] | None = None
+    platform: str | None = None
+    any_machine: bool = False
+
+    def meets(self, marker: str | None) -> bool:
+        # Any extra may be asked for.
+        if not marker or self.any_machine or re.search(r"\b(?:extras?|dependency_groups)\b", marker):
+            return True
+        environment: dict[str, str] = {}
+        if self.python:
+            version = ".".join(map(str, self.python))
+            environment |= {"python_version": version, "python_full_version": f"{version}.99"}
+        if self.platform:
+            environment |= zip(
+                ("sys_platform", "platform_system", "platform_machine"), PLATFORMS[self.platform], strict=False
+            )
+            environment["os_name"] = "nt" if environment["sys_platform"] == "win32" else "posix"
+        return Marker(marker).evaluate(environment)
+
+    def installs(self, filenames: Sequence[str]) -> list[str]:
+        """The best wheel that fits, or else the source distributions."""
+        if self.any_machine:
+            return list(filenames)
+        wheels = {name: _tags(name) for name in sorted(filenames) if name.endswith(".whl")}
+        by_tag = {tag: name for name, found in wheels.items() for tag in found}
+        if self.platform:
+            fitting = {tag.platform for tag in by_tag if re.fullmatch(PLATFORMS[self.platform][3], tag.platform)}
+            platforms = [*sorted(fitting, reverse=True), "any"]
+        else:
+            platforms = list(tags.platform_tags())
+        interpreter = "cp" + ("".join(map(str, self.python)) if self.python else tags.interpreter_version())
+        supported = chain(
+            tags.cpython_tags(self.python, [interpreter], platforms),
+            tags.compatible_tags(self.python, interpreter, platforms),
+        )
+        best = next((by_tag[tag] for tag in supported if tag in by_tag), None)
+        return [best] if best else sources(filenames)
+
+
+def sources(filenames: Sequence[str]) -> list[str]:
+    return [name for name in filenames if not name.endswith((".whl", ".egg"))]
+
+
+def _tags(filename: str) -> frozenset[tags.Tag]:
+    try:
+        return parse_wheel_filename(filename)[3]
+    except InvalidWheelFilename:
+        return frozenset()

@@ -1,0 +1,106 @@
+"""An operator's desk: a policy, a key, a mirror of static files, and the `packages` command."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+from egressproxy import signing
+from tests.packages.registries import days_ago, dist_of
+from tests.support.tools import ROOT
+
+POLICY = """\
+version: 1
+tools:
+  Bash: {{packages: true}}
+packages:
+  mirrors:
+    npm: {{url: "{npm}", replaces: [registry.public.example]}}
+    pypi: {{url: "{pypi}"}}
+  min_age: 3d
+  attestations: attestations/
+  signers:
+    - {{packages: ["npm:*", "pypi:*"], key: operator.pub}}
+"""
+
+
+class _Quiet(SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
+class StaticMirror:
+    def __init__(self, folder, url):
+        self.folder, self.url = folder, url
+
+    def put(self, path, content):
+        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / path).write_bytes(content)
+
+    def publish(self, artifact, age=30):
+        if artifact.ecosystem == "npm":
+            path = f"tarballs/{artifact.name}/-/{artifact.filename}"
+            version = {**artifact.manifest, "dist": dist_of(artifact, f"{self.url}/{path}")}
+            page = {"versions": {artifact.version: version}, "time": {artifact.version: days_ago(age)}}
+            self.put(f"npm/{artifact.name}", json.dumps(page).encode())
+        else:
+            path, page = f"files/{artifact.filename}", f"simple/{artifact.name}/index.html"
+            link = f'<a href="/{path}#sha256={hashlib.sha256(artifact.data).hexdigest()}">{artifact.filename}</a>'
+            earlier = (self.folder / page).read_bytes() if (self.folder / page).exists() else b""
+            self.put(page, earlier + link.encode())
+        self.put(path, artifact.data)
+        return artifact
+
+
+@contextmanager
+def static_mirror(folder):
+    with _Server(("127.0.0.1", 0), partial(_Quiet, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield StaticMirror(folder, f"http://127.0.0.1:{server.server_port}")
+        server.shutdown()
+
+
+class Desk:
+    def __init__(self, folder, npm, pypi):
+        self.folder, self.policy = folder, folder / "policy.yaml"
+        self.key = signing.generate(folder / "operator")[0]
+        self.policy.write_text(POLICY.format(npm=npm, pypi=pypi))
+        self.environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "PYTHONPATH": str(ROOT),
+            "EGRESSPROXY_POLICY": str(self.policy),
+            "EGRESSPROXY_STATE": str(folder / "state"),
+        }
+
+    def packages(self, *arguments, code=0):
+        """What the command printed on standard output, or on standard error if it must fail as bad usage."""
+        command = [sys.executable, "-m", "egressproxy", "packages", *map(str, arguments)]
+        self.last = subprocess.run(
+            command, cwd=self.folder, env=self.environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        assert self.last.returncode == code and "Traceback" not in self.last.stderr, self.last.stdout + self.last.stderr
+        return self.last.stderr if code == 2 else self.last.stdout
+
+    def verdicts(self, *arguments, code):
+        """The violation type of each file, or None where it is allowed."""
+        document = json.loads(self.packages(*arguments, "--json", code=code))
+        return {package["filename"]: package["violation_type"] for package in document["packages"]}
+
+    def lock(self, *artifacts, host="registry.public.example"):
+        packages = {}
+        for artifact in artifacts:
+            dist = dist_of(artifact, f"https://{host}/{artifact.name}/-/{artifact.filename}")
+            entry = {"version": artifact.version, "resolved": dist["tarball"], "integrity": dist["integrity"]}
+            packages[f"node_modules/{artifact.name}"] = entry
+        (self.folder / "package-lock.json").write_text(json.dumps({"lockfileVersion": 3, "packages": packages}))
+        return "package-lock.json"

@@ -1,0 +1,161 @@
+import hashlib
+import json
+import socket
+
+import pytest
+
+from egressproxy import signing
+from egressproxy.calls.ancestry import MARKER
+from egressproxy.state import State
+from egressproxy.trace.reader import Filter, Reader
+from tests.inspect.attested import OLD, PLAYWRIGHT, PYPI
+from tests.inspect.desk import Desk, static_mirror
+from tests.support.artifacts import AMBIGUOUS_NPM, NPM_TRIGGERS, npm_package, sdist, wheel
+
+CLEAN = npm_package("@scope/clean", files={"CLAUDE.md": "notes"})
+NATIVE = NPM_TRIGGERS["postinstall"]("native", "M")
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    with static_mirror(tmp_path / "mirror") as running:
+        running.publish(CLEAN)
+        running.publish(NATIVE)
+        yield running
+
+
+@pytest.fixture
+def desk(tmp_path, mirror):
+    return Desk(tmp_path, f"{mirror.url}/npm/", f"{mirror.url}/simple/")
+
+
+def test_inspect_shows_what_a_file_would_run_with_no_policy(desk):
+    desk.policy.unlink()
+    shown = desk.packages("inspect", CLEAN.write(desk.folder), wheel("plain").write(desk.folder))
+    assert shown.count("no code at install") == 2 and "CLAUDE.md" in shown
+    broken = AMBIGUOUS_NPM["zero-block"]("broken", "M")
+    shown = desk.packages("inspect", NATIVE.write(desk.folder), broken.write(desk.folder), code=1)
+    assert "npm:native@1.0.0" in shown and "postinstall: touch 'M'" in shown
+    assert hashlib.sha256(NATIVE.data).hexdigest() in shown
+    assert "package_malformed: broken-1.0.0.tgz cannot be checked: more data follows" in shown
+
+
+def test_a_signed_file_is_allowed_until_it_is_revoked_and_the_trace_has_both(desk, mirror):
+    desk.packages("sign", "--key", desk.key, NATIVE.write(desk.folder))
+    signer = signing.key_id(signing.load_private(desk.key).public_key())
+    assert f"signer: {signer}" in desk.packages("inspect", "npm:native@1.0.0")
+    desk.packages("revoke", "--key", desk.key, "npm:native@1.0.0", "--reason", "steals tokens")
+    assert "(steals tokens)" in desk.packages("inspect", "npm:native@1.0.0", code=1)
+    with Reader(State(desk.folder / "state")) as reader:
+        details = [record["detail"] for record in reader.records(Filter()) if record["kind"] == "admin"]
+    assert [detail.partition(" (")[0] for detail in details] == [
+        f"key {signer} signed npm:native@1.0.0",
+        f"key {signer} revoked npm:native@1.0.0",
+    ]
+
+
+def test_a_team_scans_once_and_signs_once(desk, mirror):
+    hidden = mirror.publish(NPM_TRIGGERS["metadata-only"]("hidden", "M"))
+    mirror.publish(sdist("source-only"))
+    for artifact in wheel("both"), sdist("both"):
+        mirror.publish(artifact)
+    (desk.folder / "requirements.txt").write_text("source_only==1.0\nboth==1.0.0\n")
+    locks = [desk.lock(CLEAN, NATIVE, hidden), "requirements.txt"]
+    shown = desk.packages("scan", *locks, code=1)
+    assert "postinstall (registry metadata): touch 'M'" in shown and "5 packages: 2 allowed, 3 refused." in shown
+    assert "Checked 5 of 5" in desk.last.stderr
+    assert "--yes" in desk.packages("sign", "--key", desk.key, *locks, code=2)
+    assert not (desk.folder / "attestations").exists()
+    assert desk.packages("sign", "--key", desk.key, "--yes", *locks).count("Signed ") == 3
+    assert "5 packages: 5 allowed, 0 refused." in desk.packages("scan", *locks)
+
+
+def test_signing_a_lockfile_silences_no_alarm(desk, mirror):
+    young = mirror.publish(NPM_TRIGGERS["install"]("young", "M"), age=1)
+    remote = mirror.publish(npm_package("remote", manifest={"dependencies": {"b": "github:a/b"}}))
+    swapped = npm_package("swapped")
+    mirror.publish(NPM_TRIGGERS["install"]("swapped", "M"))
+    desk.packages("revoke", "--key", desk.key, "npm:native@1.0.0")
+    lock = desk.lock(young, remote, swapped, NATIVE, npm_package("missing"))
+    shown = desk.packages("sign", "--key", desk.key, "--yes", lock, code=1)
+    assert "Nothing needed signing" in shown and "5 problems" in shown
+    assert "not the file that was locked" in shown and "does not have it" in shown
+    desk.packages("sign", "--key", desk.key, "npm:young@1.0.0", "npm:remote@1.0.0")
+    assert desk.verdicts("scan", lock, code=1) == {
+        "young-1.0.0.tgz": None,
+        "remote-1.0.0.tgz": None,
+        "native-1.0.0.tgz": "unsigned_script",
+    }
+
+
+@pytest.mark.slow
+def test_a_python_release_is_signed_for_this_machine_unless_told_otherwise(desk, mirror):
+    for tag in "py3-none-any", "cp312-cp312-win_arm64":
+        mirror.publish(wheel("multi", files={"a.pth": "import os"}, tag=tag))
+    mirror.publish(sdist("multi"))
+    desk.packages("sign", "--key", desk.key, "pypi:Multi==1.0")
+    assert "Left out 1 other file" in desk.last.stderr
+    assert desk.verdicts("inspect", "pypi:multi==1.0.0", "--all-files", code=1) == {
+        "multi-1.0.0-py3-none-any.whl": None,
+        "multi-1.0.0.tar.gz": None,
+        "multi-1.0.0-cp312-cp312-win_arm64.whl": "unsigned_script",
+    }
+
+
+def test_a_scan_that_could_not_check_everything_does_not_pass(desk, mirror):
+    report = json.loads(desk.packages("scan", desk.lock(CLEAN, host="other.example"), "--json", code=1))
+    assert report["off_mirror"] == {"other.example": 1}
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        desk.policy.write_text(
+            desk.policy.read_text().replace(mirror.url, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        )
+        assert "0 allowed, 0 refused, 1 not checked" in desk.packages("scan", desk.lock(CLEAN), code=1)
+
+
+def test_nothing_is_signed_that_the_gate_would_ignore(desk):
+    stranger, file = signing.generate(desk.folder / "stranger")[0], NATIVE.write(desk.folder)
+    assert "does not trust key" in desk.packages("sign", "--key", stranger, file, code=2)
+    broken = AMBIGUOUS_NPM["zero-block"]("broken", "M").write(desk.folder)
+    assert "even when signed" in desk.packages("sign", "--key", desk.key, file, broken, code=2)
+    assert "one exact release" in desk.packages("sign", "--key", desk.key, "npm:native@latest", code=2)
+    assert not (desk.folder / "attestations").exists()
+
+
+@pytest.mark.parametrize("action", ["sign", "revoke"])
+def test_a_tool_call_cannot_sign_or_revoke(desk, action):
+    desk.environment[MARKER] = "a-call"
+    assert "Only an operator" in desk.packages(action, "--key", desk.key, NATIVE.write(desk.folder), code=2)
+    assert not (desk.folder / "attestations").exists()
+
+
+@pytest.mark.slow
+def test_signatures_made_away_from_the_proxy_count_once_published_at_a_url(desk, mirror):
+    desk.policy.write_text(desk.policy.read_text().replace("attestations/", f"{mirror.url}/approved/"))
+    file, out = NATIVE.write(desk.folder), mirror.folder / "approved"
+    assert "--out" in desk.packages("sign", "--key", desk.key, file, code=2)
+    policy = desk.environment.pop("EGRESSPROXY_POLICY")
+    desk.packages("sign", "--key", desk.key, file, "--out", out)
+    assert desk.verdicts("inspect", "--policy", policy, "npm:native@1.0.0", code=0) == {NATIVE.filename: None}
+    desk.packages("revoke", "--key", desk.key, "--out", out, f"sha256:{hashlib.sha256(NATIVE.data).hexdigest()[:16]}")
+    assert "revoked" in desk.packages("inspect", "--policy", policy, "npm:native@1.0.0", code=1)
+
+
+@pytest.mark.slow
+def test_proposed_pins_admit_a_real_release_until_it_is_revoked(desk, mirror):
+    mirror.put("npm/-/npm/v1/attestations/@playwright/cli@0.1.1", PLAYWRIGHT.document())
+    mirror.put("npm/-/npm/v1/attestations/sigstore@0.4.0", OLD.document())
+    mirror.put(f"integrity/pypi-attestations/0.0.19/{PYPI.filename}/provenance", PYPI.document())
+    playwright, old, _ = (mirror.publish(case.artifact()) for case in (PLAYWRIGHT, OLD, PYPI))
+    release = "pypi:pypi-attestations==0.0.19"
+    assert desk.verdicts("inspect", release, code=1) == {PYPI.filename: "unsigned_script"}
+    proposal = desk.packages("pin", release, desk.lock(playwright, old, CLEAN))
+    assert "npm:sigstore@0.4.0: its provenance is in an old format" in desk.last.stderr
+    assert "No provenance is published for 1 package" in desk.last.stderr
+    desk.policy.write_text(desk.policy.read_text() + proposal.partition("  signers:\n")[2])
+    shown = desk.packages("inspect", release, "npm:@playwright/cli@0.1.1")
+    assert f"signer: {PYPI.pin}" in shown and f"signer: {PLAYWRIGHT.pin}" in shown
+    desk.packages("revoke", "--key", desk.key, release)
+    assert desk.verdicts("inspect", release, code=1) == {PYPI.filename: "unsigned_script"}
+    assert desk.packages("pin", "npm:native@1.0.0", code=1) == ""
+    assert "its provenance is absent" in desk.last.stderr
