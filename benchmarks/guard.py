@@ -1,0 +1,104 @@
+"""What the pre-flight checks cost: `python -m benchmarks.guard`.
+
+Targets: at most 5 ms on a command or a 10 KB file, at most 5 ms over the parser alone on 100 KB, and no stall of the
+daemon's event loop. Times are wall clock from the daemon's side, so they include the trip to the worker process.
+"""
+
+import asyncio
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from egressproxy.guard.model import Request, Scene, Site
+from egressproxy.guard.workers import Workers
+
+COMMANDS = Path(__file__).parent.parent / "tests/guard/everyday_commands.txt"
+BLOCKS = {
+    "py": (
+        'def handle_N(request, retries=3):\n    """Send the request, and try again when the server is busy."""\n'
+        "    for attempt in range(retries):\n        reply = send(request.url, timeout=attempt + 1)\n"
+        "        if reply.status != 503:\n            return reply\n    raise Busy(request.url)\n\n\n"
+    ),
+    "js": (
+        "// Send the request, and try again when the server is busy.\n"
+        "export async function handleN(request, retries) {\n"
+        "  for (let attempt = 0; attempt < retries; attempt++) {\n    const reply = await send(request.url);\n"
+        "    if (reply.status !== 503) return reply;\n  }\n  throw new Busy(request.url);\n}\n\n"
+    ),
+    "yaml": "service-N:\n  image: registry.example/app:1.2.3\n  ports: [8080, 8443]\n  labels:\n    team: platform\n",
+    "toml": '[service-N]\nimage = "registry.example/app:1.2.3"\nports = [8080, 8443]\nlabels = {team = "platform"}\n\n',
+}
+BLOCKS["ts"] = BLOCKS["js"].replace("(request, retries)", "(request: Request, retries: number): Promise<Reply>")
+ROUNDS = 41
+
+
+def source(language: str, size: int) -> str:
+    if language == "json":
+        entry = {"image": "registry.example/app:1.2.3", "ports": [8080, 8443]}
+        return json.dumps({f"service-{n}": entry for n in range(size // 108)}, indent=2)
+    return "".join(BLOCKS[language].replace("N", str(n)) for n in range(size // len(BLOCKS[language]) + 1))
+
+
+async def timed(workers: Workers, function: str, *args: object) -> float:
+    began = time.perf_counter()
+    result = await workers.call(function, *args, deadline=60)
+    spent = (time.perf_counter() - began) * 1000
+    assert not getattr(result, "findings", None), result
+    return spent
+
+
+def parse_alone(path: str, text: str) -> float:
+    from egressproxy.guard.syntax import newly_broken
+
+    began = time.perf_counter()
+    assert newly_broken(path, "", text) is None
+    return (time.perf_counter() - began) * 1000
+
+
+async def longest_pause(work: asyncio.Future[float]) -> float:
+    longest = 0.0
+    while not work.done():
+        began = time.perf_counter()
+        await asyncio.sleep(0.001)
+        longest = max(longest, time.perf_counter() - began)
+    return longest * 1000
+
+
+async def measure(root: Path) -> None:
+    work = root / "home/project"
+    work.mkdir(parents=True)
+    scene = Scene(Site(str(work.parent), str(work), str(root / "system")), str(work), ("mirror.example",))
+    workers, check = Workers(), "egressproxy.guard.checks:check"
+
+    def edit(language: str, size: int) -> tuple[Request, str, str]:
+        path, text = work / f"file.{language}", source(language, size)
+        path.write_text(text)
+        arguments = {"file_path": str(path), "old_string": "\n", "new_string": "\n\n"}
+        return Request("Edit", arguments, None, scene), str(path), text
+
+    commands = [line.replace("\\n", "\n") for line in COMMANDS.read_text().splitlines() if not line.startswith("#")]
+    requests = [Request("Bash", {}, command, scene) for command in commands]
+    await timed(workers, check, edit("py", 1000)[0])
+    times = sorted([statistics.median([await timed(workers, check, one) for _ in range(5)]) for one in requests])
+    print(f"{len(times)} commands: median {statistics.median(times):.2f} ms, slowest {times[-1]:.2f} ms\n")
+    print(f"{'file':<6}{'10 KB':>10}{'100 KB':>10}{'parser':>10}{'added':>10}   (median ms)")
+    for language in ("py", "js", "ts", "json", "yaml", "toml"):
+        request = edit(language, 10_000)[0]
+        small = statistics.median([await timed(workers, check, request) for _ in range(ROUNDS)])
+        request, path, text = edit(language, 100_000)
+        pairs = [(await timed(workers, check, request), parse_alone(path, text)) for _ in range(ROUNDS)]
+        large, alone = (statistics.median(column) for column in zip(*pairs, strict=True))
+        print(f"{language:<6}{small:>10.2f}{large:>10.2f}{alone:>10.2f}{large - alone:>10.2f}")
+    parsing = asyncio.ensure_future(timed(workers, check, edit("py", 2_000_000)[0]))
+    pause = await longest_pause(parsing)
+    print(
+        f"\n2 MB of Python took {parsing.result():.0f} ms; the event loop's longest turn meanwhile was {pause:.1f} ms"
+    )
+    await workers.close()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(measure(Path(folder)))
