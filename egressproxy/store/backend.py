@@ -1,7 +1,10 @@
 """What a database must offer. Every failure is a StoreError."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
+
+PRUNED_MEANWHILE = "Another prune is at work on this trace. Let it finish, then run this one again."
 
 
 class Event(NamedTuple):
@@ -34,6 +37,9 @@ class Backend(Protocol):
     async def append(self, events: Sequence[Event]) -> None:
         """Commit all of these or none."""
 
+    async def replace(self, positions: Sequence[int], event: Event) -> None:
+        """Delete the events at these positions and append one, or do neither if any of them is gone already."""
+
     async def put(self, entries: Sequence[Entry]) -> None: ...
 
     async def changes(self, since: int) -> tuple[int, list[Entry]]:
@@ -48,5 +54,11 @@ class Backend(Protocol):
 class Source(Protocol):
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[tuple[Any, ...]]:
         """Stream the result of a query with `?` placeholders."""
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        """Within this, every query sees the trace as the first one did."""
+
+    def check(self) -> None:
+        """Raise StoreError if the database's own structures disagree with its rows."""
 
     def close(self) -> None: ...

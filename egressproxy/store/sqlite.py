@@ -6,14 +6,15 @@ A file that is damaged, foreign or newer is never written to.
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from egressproxy.errors import StoreError
 from egressproxy.files import locked
-from egressproxy.store.backend import Entry, Event
+from egressproxy.store.backend import PRUNED_MEANWHILE, Entry, Event
 
 if TYPE_CHECKING:
     import aiosqlite
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 SCHEMA_VERSION = 1
 APPLICATION_ID = 0x45475058
 _BUSY_SECONDS = 10
+_DAMAGED = "It is damaged and was left as it is. Keep it as evidence, and move it away to start a new one."
 _SCHEMA = """
 CREATE TABLE events (
     seq INTEGER PRIMARY KEY, writer TEXT NOT NULL, n INTEGER NOT NULL, type TEXT NOT NULL, ref TEXT NOT NULL,
@@ -44,7 +46,7 @@ def _failure(path: Path, action: str, error: Exception) -> StoreError:
     name = getattr(error, "sqlite_errorname", "")
     advice = "Check that the state folder is yours and its disk has room."
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-        advice = "It is damaged and was left as it is. Keep it as evidence, and move it away to start a new one."
+        advice = _DAMAGED
     return StoreError(f"Cannot {action} the trace {path}: {error}. {advice}")
 
 
@@ -54,6 +56,8 @@ def _connect_read_only(path: Path) -> sqlite3.Connection | None:
         return None
     uri = f"{path.absolute().as_uri()}?mode=ro"
     database = sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, check_same_thread=False)
+    # All that we write is UTF-8. Anything else is tampering, which `verify` can name only if the row can be read.
+    database.text_factory = methodcaller("decode", "utf-8", "replace")
     try:
         application, version, objects = database.execute(
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
@@ -92,10 +96,12 @@ class SqliteSource:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._database: sqlite3.Connection | None = None
+        self._frozen = False
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[tuple[Any, ...]]:
         try:
-            self._database = self._database or _connect_read_only(self._path)
+            if not (self._database or self._frozen):
+                self._database = _connect_read_only(self._path)
             if self._database:
                 # Not `yield from`, which would close the cursor when the connection may be gone already.
                 for row in self._database.execute(sql, parameters):  # noqa: UP028
@@ -103,9 +109,27 @@ class SqliteSource:
         except (sqlite3.Error, OSError) as error:
             raise _failure(self._path, "read", error) from error
 
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        list(self.rows("SAVEPOINT reading"))
+        # A trace that does not exist yet stays empty for the whole snapshot.
+        held, self._frozen = self._database, True
+        try:
+            yield
+        finally:
+            self._frozen = False
+            if held and self._database:
+                list(self.rows("RELEASE reading"))
+
+    def check(self) -> None:
+        for (problem,) in self.rows("PRAGMA integrity_check(1)"):
+            if problem != "ok":
+                raise StoreError(f"The trace {self._path} fails SQLite's own check: {problem}. {_DAMAGED}")
+
     def close(self) -> None:
         if self._database:
             self._database.close()
+        self._database, self._frozen = None, False
 
 
 class SqliteBackend:
@@ -133,6 +157,21 @@ class SqliteBackend:
 
     async def append(self, events: Sequence[Event]) -> None:
         await self._insert(f"INSERT INTO events ({', '.join(Event._fields)})", events)
+
+    async def replace(self, positions: Sequence[int], event: Event) -> None:
+        # Retention means that the text is gone, not left behind in free pages.
+        await self._run("PRAGMA secure_delete = ON")
+        await self._run("BEGIN IMMEDIATE")
+        try:
+            # Appended first, so that SQLite never gives a deleted event's position to a new one.
+            await self.append([event])
+            await self._run(f"DELETE FROM events WHERE seq IN ({','.join('?' * len(positions))})", positions)
+            if await self._run("SELECT changes()") != [(len(positions),)]:
+                raise StoreError(PRUNED_MEANWHILE)
+            await self._run("COMMIT")
+        finally:
+            if self._database.in_transaction:
+                await self._run("ROLLBACK")
 
     async def put(self, entries: Sequence[Entry]) -> None:
         for start in range(0, len(entries), 1000):

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import click
+
+from egressproxy.cli.evidence import check_trace, notary_for, show_faults, signing_key_option
+from egressproxy.cli.options import Settings, common_options, require_operator
+from egressproxy.text import plural
+
+
+@click.command("checkpoint")
+@signing_key_option
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Append to this file [default: print it]."
+)
+@common_options
+def command(settings: Settings, key: Path | None, output: Path | None) -> None:
+    """Verify the trace, then sign where each of its chains ends. Keep the result where the proxy cannot write."""
+    from egressproxy.trace import checkpoint
+
+    require_operator("sign a checkpoint")
+    notary = notary_for(settings, key)
+    findings = check_trace(settings, [*notary.trusted(), notary.key.public_key()])
+    if findings.faults:
+        show_faults(findings.faults, err=True)
+        click.echo("Nothing was signed, since the trace does not verify.", err=True)
+        raise SystemExit(1)
+    signed = checkpoint.sign(notary.key, findings.heads)
+    checkpoint.append(notary.checkpoints, signed)
+    if output:
+        checkpoint.append(output, signed)
+    else:
+        click.echo(checkpoint.line(signed), nl=False)
+    click.echo(f"Signed {plural(findings.events, 'event')} with key {signed['key_id']}.", err=True)

@@ -1,0 +1,62 @@
+"""What `export`, `verify`, `checkpoint` and `prune` share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from egressproxy.cli.options import Settings
+from egressproxy.cli.progress import progress_bar
+from egressproxy.errors import EgressError
+from egressproxy.text import plural, printable
+
+if TYPE_CHECKING:
+    from egressproxy.policy.sections.trace import TraceSettings
+    from egressproxy.signing import PublicKey
+    from egressproxy.trace.notary import Notary
+    from egressproxy.trace.verify import Findings
+    from egressproxy.trace.verify_chain import Fault
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FAULTS_SHOWN = 20
+
+signing_key_option = click.option(
+    "--key", type=FILE, metavar="KEY", help="Sign with this key [default: the policy's trace.key, or the state's own]."
+)
+
+
+def trace_settings(settings: Settings) -> "TraceSettings":
+    """A trace can be reviewed on a machine that has no policy."""
+    from egressproxy.policy.sections.trace import TraceSettings
+
+    return settings.load_policy().trace if settings.named_policy or settings.policy_path.exists() else TraceSettings()
+
+
+def notary_for(settings: Settings, key: Path | None) -> "Notary":
+    from egressproxy.trace.notary import Notary
+
+    return Notary(settings.state, key or trace_settings(settings).key)
+
+
+def check_trace(settings: Settings, keys: Sequence["PublicKey"] = (), checkpoints: Sequence[Path] = ()) -> "Findings":
+    from egressproxy.trace.notary import Notary
+    from egressproxy.trace.reader import Reader
+    from egressproxy.trace.verify import verify_trace
+
+    notary = Notary(settings.state)
+    files = [*notary.checkpoint_files(), *checkpoints]
+    if not (files or settings.state.store or settings.state.trace.exists()):
+        raise EgressError(f"There is no trace in {settings.state.root}. Name the proxy's state folder with --state.")
+    with Reader(settings.state) as reader, progress_bar("Verifying", reader.position) as progress:
+        return verify_trace(reader, keys or notary.trusted(), files, progress)
+
+
+def show_faults(faults: Sequence["Fault"], *, err: bool = False) -> None:
+    for fault in faults[:_FAULTS_SHOWN]:
+        names = [f"record {fault.record_id}"] if fault.record_id else []
+        names += [f"event {fault.n} of chain {fault.writer}"] if fault.writer else []
+        label = click.style(fault.kind.replace("_", " ").upper(), fg="red", bold=True)
+        click.echo(f"{label} {printable(': '.join(filter(None, [', '.join(names), fault.detail])))}.", err=err)
+    if len(faults) > _FAULTS_SHOWN:
+        click.echo(f"And {plural(len(faults) - _FAULTS_SHOWN, 'more fault')}.", err=err)

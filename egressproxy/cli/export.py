@@ -1,0 +1,100 @@
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from egressproxy.cli.evidence import FILE, notary_for, signing_key_option
+from egressproxy.cli.options import Settings, common_options, filter_options, require_operator
+from egressproxy.cli.progress import progress_bar
+from egressproxy.errors import EgressError
+from egressproxy.trace.export import FORMATS, export
+
+if TYPE_CHECKING:
+    from egressproxy.trace.reader import Filter
+
+
+@click.command("export")
+@click.option("--format", "name", type=click.Choice(list(FORMATS), case_sensitive=False), help="[default: jsonl]")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    help="Write this file, whose suffix can stand for --format [default: standard output].",
+)
+@click.option("--endpoint", metavar="URL", help="Send otlp to this OTLP/HTTP collector.")
+@signing_key_option
+@click.option("--checkpoint", "checkpoints", type=FILE, multiple=True, help="Prove a bundle against these checkpoints.")
+@filter_options
+@common_options
+def command(
+    settings: Settings,
+    where: "Filter",
+    name: str | None,
+    output: Path | None,
+    endpoint: str | None,
+    key: Path | None,
+    checkpoints: tuple[Path, ...],
+) -> None:
+    """Write the trace in a standard format, as a report, or as a signed bundle for an auditor."""
+    from egressproxy.trace.reader import Reader
+
+    output = None if output == Path("-") else output
+    name = name or ("otlp" if endpoint else _format_of(output))
+    to_terminal = not (output or endpoint) and sys.stdout.isatty()
+    if endpoint and (output or name != "otlp"):
+        raise click.UsageError("--endpoint goes with --format otlp, and in place of --output.")
+    if (key or checkpoints) and name != "bundle":
+        raise click.UsageError("--key and --checkpoint go with --format bundle.")
+    if output and output.resolve().is_relative_to(settings.state.root.resolve()) and output.exists():
+        raise EgressError(f"{output} is part of the state folder. Export to another file.")
+    notary = None
+    if name == "bundle":
+        if to_terminal:
+            raise click.UsageError("A bundle is a ZIP file. Name it with -o evidence.zip.")
+        require_operator("sign a bundle")
+        notary = notary_for(settings, key)
+
+    def total() -> int:
+        return sum(group.count for group in reader.groups(where, ["verdict"]))
+
+    with (
+        Reader(settings.state) as reader,
+        progress_bar("Exporting", total, wanted=not to_terminal) as progress,
+        closing(export(reader, where, name, notary=notary, checkpoints=checkpoints, progress=progress)) as chunks,
+    ):
+        if endpoint:
+            from egressproxy.trace.export.collector import Collector, headers_from
+
+            Collector(endpoint, headers_from(os.environ)).send(line for chunk in chunks for line in chunk.splitlines())
+        elif output:
+            _save(chunks, output)
+        else:
+            sys.stdout.buffer.writelines(chunks)
+            sys.stdout.buffer.flush()
+
+
+def _format_of(output: Path | None) -> str:
+    fitting = [name for name, format_ in FORMATS.items() if output and output.name.lower().endswith(format_.suffix)]
+    return max(fitting, key=lambda name: len(FORMATS[name].suffix), default="jsonl")
+
+
+def _save(chunks: Iterable[bytes], output: Path) -> None:
+    """A file is private, and appears only once it is whole. A pipe or a device is written as it is."""
+    if output.exists() and not output.is_file():
+        with output.open("wb") as stream:
+            stream.writelines(chunks)
+        return
+    target = output.resolve()
+    partial = target.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.writelines(chunks)
+        partial.replace(target)
+    except OSError as error:
+        raise EgressError(f"Cannot write {output}: {error.strerror}.") from error
+    finally:
+        partial.unlink(missing_ok=True)

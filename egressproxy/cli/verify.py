@@ -1,0 +1,66 @@
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from egressproxy.cli.evidence import FILE, check_trace, show_faults
+from egressproxy.cli.options import Settings, common_options
+from egressproxy.cli.progress import progress_bar
+from egressproxy.text import plural, printable
+
+if TYPE_CHECKING:
+    from egressproxy.trace.verify import Findings
+
+
+@click.command("verify")
+@click.argument("bundle", type=FILE, required=False)
+@click.option("--key", "keys", type=FILE, multiple=True, metavar="PUB", help="Trust only this key; repeat for several.")
+@click.option("--checkpoint", "checkpoints", type=FILE, multiple=True, help="Checkpoints that you kept elsewhere.")
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as one JSON object.")
+@common_options
+def command(
+    settings: Settings, bundle: Path | None, keys: tuple[Path, ...], checkpoints: tuple[Path, ...], as_json: bool
+) -> None:
+    """Check the trace, or an exported BUNDLE. Exits 1 and names the first fault of each chain if it was changed."""
+    from egressproxy.signing import load_public
+    from egressproxy.trace.notary import Notary
+    from egressproxy.trace.verify_bundle import verify_bundle
+
+    trusted = [load_public(key) for key in keys]
+    findings: Findings
+    if bundle:
+        with progress_bar("Verifying") as progress:
+            found = verify_bundle(bundle, trusted or Notary(settings.state).trusted(), checkpoints, progress)
+        selected = ", ".join(f"{name}={value}" for name, value in found.filter.items()) or "none, the whole trace"
+        findings, about = found, [f"Signed by key {found.signer} at {found.created}. Filter: {selected}."]
+    else:
+        findings, about = check_trace(settings, trusted, checkpoints), []
+    if as_json:
+        fields = {name: value for name, value in asdict(findings).items() if name != "heads"}
+        click.echo(json.dumps({"intact": not findings.faults, "chains": len(findings.heads), **fields}))
+    elif findings.faults:
+        show_faults(findings.faults)
+    else:
+        counts = f"{plural(findings.records, 'record')} in {plural(findings.events, 'event')}"
+        click.echo(
+            f"{click.style('Intact:', fg='green', bold=True)} {counts} and {plural(len(findings.heads), 'chain')}."
+        )
+        for line in (*about, *_limits(findings, bool(checkpoints), bool(bundle)), *findings.warnings):
+            click.echo(printable(line))
+    if findings.faults:
+        raise SystemExit(1)
+
+
+def _limits(findings: "Findings", outside: bool, bundle: bool) -> list[str]:
+    uncovered = findings.events - findings.covered
+    lines = [f"{plural(findings.checkpoints, 'checkpoint')} checked, covering {plural(findings.covered, 'event')}."]
+    if uncovered:
+        risk = "rest on the bundle's signature alone" if bundle else "could have been rewritten or cut off unseen"
+        lines.append(f"Not covered by a checkpoint: {plural(uncovered, 'event')}, which {risk}.")
+    if findings.pruned:
+        lines.append(f"Signed prunes dropped {plural(findings.pruned, 'event')} from before {findings.pruned_before}.")
+    if not outside:
+        lines.append("To rule out a rewrite by the key's holder, pass a checkpoint kept elsewhere with --checkpoint.")
+    return lines

@@ -1,0 +1,117 @@
+"""Blocking, streaming reads from PostgreSQL. The driver runs in a thread, so callers may have an event loop or none."""
+
+import asyncio
+import itertools
+import re
+import threading
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import asyncpg
+
+from egressproxy.store.postgres import FAILURES, Address
+
+_ROWS_AT_ONCE = 500
+_QUOTED_OR_MARK = re.compile(r"'[^']*'|\?")
+
+
+class PostgresSource:
+    """Queries that overlap share one transaction, as they do on SQLite. It ends with the last of them."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._turn = asyncio.Lock()
+        self._connection: asyncpg.Connection | None = None
+        self._transaction: Any = None
+        self._exists = False
+        self._users = 0
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[tuple[Any, ...]]:
+        numbers = itertools.count(1)
+        sql = _QUOTED_OR_MARK.sub(lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], sql)
+        with self.snapshot():
+            if not (self._exists and self._connection):
+                return
+            cursor = aiter(self._connection.cursor(sql, *parameters, prefetch=_ROWS_AT_ONCE))
+            while True:
+                rows = self._wait(self._some(cursor))
+                yield from rows
+                if len(rows) < _ROWS_AT_ONCE:
+                    return
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        self._wait(self._enter())
+        try:
+            yield
+        finally:
+            # Not waited for: the garbage collector may end an abandoned query from any thread, the driver's included.
+            if not self._loop.is_closed():
+                asyncio.run_coroutine_threadsafe(self._leave(), self._loop)
+
+    def check(self) -> None:
+        """The server's files are its own to look after."""
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self._wait(self._disconnect())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def _wait[T](self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        except FAILURES as error:
+            raise self._address.failure("read", error) from error
+
+    async def _enter(self) -> None:
+        async with self._turn:
+            if not self._users:
+                try:
+                    await self._begin()
+                except FAILURES:
+                    # The server may have restarted since the last query.
+                    self._drop()
+                    await self._begin()
+            self._users += 1
+
+    async def _begin(self) -> None:
+        # Partial indexes apply only to a plan made for the values at hand, and compiling one never pays here.
+        self._connection = self._connection or await self._address.connect(
+            plan_cache_mode="force_custom_plan", jit="off"
+        )
+        self._exists = self._exists or await self._address.trace_id(self._connection) is not None
+        self._transaction = self._connection.transaction(isolation="repeatable_read", readonly=True)
+        await self._transaction.start()
+
+    async def _leave(self) -> None:
+        async with self._turn:
+            self._users -= 1
+            if not self._users and self._connection:
+                try:
+                    await self._transaction.rollback()
+                except FAILURES:
+                    self._drop()
+
+    async def _some(self, cursor: AsyncIterator[Any]) -> list[tuple[Any, ...]]:
+        rows: list[tuple[Any, ...]] = []
+        async with self._turn:
+            with suppress(StopAsyncIteration):
+                while len(rows) < _ROWS_AT_ONCE:
+                    rows.append(tuple(await anext(cursor)))
+        return rows
+
+    async def _disconnect(self) -> None:
+        # Not in turn: after Ctrl-C, a long query may still hold it.
+        self._drop()
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+    def _drop(self) -> None:
+        if self._connection:
+            self._connection.terminate()
+        self._connection = None

@@ -1,0 +1,177 @@
+"""Riding out a database that is away.
+
+1. A write goes to the database, or else to the spool on local disk; only then does it return.
+2. Once one has gone to the spool, all do until it is empty, so their order holds.
+3. Sending twice changes nothing, so a spool is deleted only after all of it was taken.
+4. Past the grace period the node's view of revocations is too old: a verdict that lets something through fails to
+   commit, which refuses it. Refusals and outcomes are still kept.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from egressproxy.errors import StoreError
+from egressproxy.store.backend import Entry, Event
+from egressproxy.store.postgres import PostgresBackend
+from egressproxy.store.spool import Spool
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+_ADOPT_SECONDS = 5.0
+_PARTING_SECONDS = 5.0
+_BYTES_AT_ONCE = 1 << 20
+
+
+class SpoolingBackend:
+    def __init__(self, database: PostgresBackend, folder: Path) -> None:
+        self._database, self._folder = database, folder
+        self._spool: Spool | None = None
+        self._turn = asyncio.Lock()
+        self._away_since: float | None = None
+        self._reason = ""
+        self._doubtful: Event | None = None
+        self._unsendable: set[Path] = set()
+        self._keeper = asyncio.create_task(self._keep())
+
+    async def append(self, events: Sequence[Event]) -> None:
+        async with self._turn:
+            tried = self._away_since is None
+            if tried:
+                try:
+                    return await self._database.append(events)
+                except StoreError as error:
+                    self._lose(error)
+            if self._doubtful:
+                raise StoreError(self._reason)
+            try:
+                if any(event.type == "verdict" and event.verdict != "block" for event in events):
+                    self._check_grace()
+                await self._keep_for_later({"events": events})
+            except StoreError:
+                # The writer will give these numbers to other events, yet the database may have taken the batch.
+                self._doubtful = events[0] if tried else None
+                raise
+
+    async def replace(self, positions: Sequence[int], event: Event) -> None:
+        await self._database.replace(positions, event)
+
+    async def put(self, entries: Sequence[Entry]) -> None:
+        async with self._turn:
+            written = time.time()
+            if self._away_since is None:
+                try:
+                    return await self._database.put(entries)
+                except StoreError as error:
+                    self._lose(error)
+            await self._keep_for_later({"entries": entries, "written": written})
+
+    async def changes(self, since: int) -> tuple[int, list[Entry]]:
+        if self._away_since is None:
+            try:
+                return await self._database.changes(since)
+            except StoreError as error:
+                self._lose(error)
+        self._check_grace()
+        return since, []
+
+    async def purge(self, now: float) -> None:
+        if self._away_since is None:
+            await self._database.purge(now)
+
+    async def close(self) -> None:
+        self._keeper.cancel()
+        await asyncio.wait([self._keeper])
+        if self._away_since is not None:
+            with suppress(StoreError, OSError):
+                await asyncio.wait_for(self._catch_up(), _PARTING_SECONDS)
+        if self._spool:
+            log.warning("%s is still to be sent, by the next proxy to start on this state folder.", self._spool.path)
+            self._spool.close()
+        await self._database.close()
+
+    def _lose(self, error: StoreError) -> None:
+        self._reason = str(error)
+        if self._away_since is None:
+            self._away_since = time.monotonic()
+            log.error("%s Spooling to %s, for up to %.0f s.", error, self._folder, self._database.address.grace)
+
+    def _check_grace(self) -> None:
+        grace = self._database.address.grace
+        if self._away_since is not None and time.monotonic() - self._away_since >= grace:
+            raise StoreError(f"The database has been away for more than its grace of {grace:g} s. {self._reason}")
+
+    async def _keep_for_later(self, batch: dict[str, Any]) -> None:
+        try:
+            self._spool = self._spool or Spool.create(self._folder, self._database.trace_id)
+            writing = asyncio.ensure_future(asyncio.to_thread(self._spool.add, batch))
+            try:
+                await asyncio.shield(writing)
+            finally:
+                # A caller that is cancelled must not hand its turn on while the thread still writes.
+                await asyncio.wait([writing])
+        except OSError as error:
+            raise StoreError(f"Cannot spool to {self._folder}: {error.strerror}. {self._reason}") from error
+
+    async def _keep(self) -> None:
+        adopted = float("-inf")
+        while True:
+            try:
+                if self._away_since is not None:
+                    await self._catch_up()
+                if time.monotonic() - adopted > _ADOPT_SECONDS:
+                    adopted = time.monotonic()
+                    await self._adopt()
+            except (StoreError, OSError) as error:
+                self._reason = str(error)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _catch_up(self) -> None:
+        # An empty write: a standby or a role without rights answers reads, and is no use to us.
+        await self._database.put([])
+        if self._doubtful:
+            await self._database.retract(self._doubtful.writer, self._doubtful.n)
+            self._doubtful = None
+        # Most of it while requests go on spooling, then the little that they added meanwhile.
+        while self._spool and await self._send_some(self._spool) >= _BYTES_AT_ONCE:
+            pass
+        async with self._turn:
+            while self._spool and not self._spool.is_sent:
+                await self._send_some(self._spool)
+            if self._spool:
+                self._spool.close()
+            if self._doubtful is None:
+                self._away_since = None
+                log.warning("The database is back, and has all that was spooled.")
+            self._spool = None
+
+    async def _adopt(self) -> None:
+        for spool in Spool.abandoned(self._folder, self._database.trace_id):
+            with closing(spool):
+                try:
+                    while not spool.is_sent:
+                        await self._send_some(spool)
+                except StoreError as error:
+                    if spool.path not in self._unsendable:
+                        log.error("%s", error)
+                    self._unsendable.add(spool.path)
+
+    async def _send_some(self, spool: Spool) -> int:
+        """Returns how many bytes went."""
+        batches, place = spool.unsent(_BYTES_AT_ONCE)
+        try:
+            for are_events, run in groupby(batches, lambda batch: "events" in batch):
+                if are_events:
+                    await self._database.append([Event(*row) for batch in run for row in batch["events"]])
+                    continue
+                for batch in run:
+                    await self._database.put([Entry(*row) for row in batch["entries"]], batch["written"])
+        except (KeyError, TypeError):
+            raise StoreError(f"The spool {spool.path} is damaged, and was left as it is.") from None
+        return spool.mark_sent(place)

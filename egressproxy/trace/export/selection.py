@@ -1,0 +1,122 @@
+"""The records that a filter selects and the calls behind them, in constant memory."""
+
+import bisect
+import hashlib
+import json
+import sqlite3
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from functools import lru_cache
+from operator import itemgetter
+
+from egressproxy.errors import EgressError
+from egressproxy.trace.export.fields import Json, dumps
+from egressproxy.trace.reader import Filter, Reader
+
+_CALLS_IN_MEMORY = 1024
+_TALLY = """
+INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE SET
+    records = records + excluded.records, refused = refused + excluded.refused, last = max(last, excluded.last)
+"""
+
+
+def call_key(call: Json) -> str:
+    """A harness chooses call ids and may reuse them, so an id alone does not name a call."""
+    return hashlib.sha256(dumps([call.get("call_id"), call.get("session"), call["opened"]]).encode()).hexdigest()[:32]
+
+
+class Selection:
+    """Read `records_and_calls` to the end first: `calls` are those that the records turned out to belong to."""
+
+    def __init__(self, reader: Reader, where: Filter, progress: Callable[[int], None] | None = None) -> None:
+        self.reader, self.where = reader, where
+        self.described = {name: value for name, value in asdict(where).items() if value not in (None, False)}
+        self._progress = progress
+        self._openings = lru_cache(_CALLS_IN_MEMORY)(self._read_openings)
+        self._recent: dict[str, Json] = {}
+        # With no name, SQLite spills to a private file and deletes it at the end.
+        self._seen = sqlite3.connect("", check_same_thread=False)
+        self._seen.execute("CREATE TABLE calls (key TEXT PRIMARY KEY, opened, call, records, refused, last)")
+
+    def close(self) -> None:
+        self._seen.close()
+
+    def records(self) -> Iterator[Json]:
+        for count, record in enumerate(self.reader.records(self.where), 1):
+            if self._progress and not count % 1024:
+                self._progress(count)
+            yield record
+
+    def records_and_calls(self) -> Iterator[tuple[Json, Json | None]]:
+        for record in self.records():
+            if call := self.call_of(record):
+                self._tally(call, 1, record["verdict"] != "allow", record["time"])
+            yield record, call
+
+    def call_of(self, record: Json) -> Json | None:
+        if not record["call_id"]:
+            return None
+        openings = self._openings(record["call_id"], record["session"])
+        if not openings:
+            # Pruned, or never announced. Its records still belong together.
+            known = {name: record[name] for name in ("call_id", "session", "tool")}
+            return known | {
+                "key": call_key(known | {"opened": None}),
+                "opened": record["time"],
+                "summary": None,
+                "closed": None,
+            }
+        return openings[max(0, bisect.bisect_right(openings, record["time"], key=itemgetter("opened")) - 1)]
+
+    def command(self, record: Json) -> str | None:
+        call = self.call_of(record)
+        return call["summary"] if call else None
+
+    def calls(self) -> Iterator[Json]:
+        """Oldest first, each with its `key`, its number of `records`, how many were `refused` and the `last` time."""
+        self.settle()
+        for call, records, refused, last in self._seen.execute(
+            "SELECT call, records, refused, last FROM calls ORDER BY opened"
+        ):
+            yield json.loads(call) | {"records": records, "refused": refused, "last": last or None}
+
+    def settle(self) -> None:
+        """Add the calls that made no connection, unless the filter asks about connections."""
+        if not (self.where.refusals_only or self.where.host or self.where.verdict or self.where.id):
+            for call in self.reader.calls(self.where):
+                self._tally(call | {"key": call_key(call)}, 0, False, "")
+        self._spill()
+
+    def includes(self, call: Json) -> bool:
+        """After `settle`."""
+        return self._seen.execute("SELECT 1 FROM calls WHERE key = ?", (call_key(call),)).fetchone() is not None
+
+    def records_of(self, call: Json) -> Iterator[Json]:
+        for record in self.reader.records(replace(self.where, call_id=call["call_id"])):
+            if (owner := self.call_of(record)) and owner["key"] == call["key"]:
+                yield record
+
+    def _read_openings(self, call_id: str, session: str | None) -> list[Json]:
+        calls = (call for call in self.reader.calls(Filter(call_id=call_id)) if call["session"] == session)
+        return sorted((call | {"key": call_key(call)} for call in calls), key=itemgetter("opened"))
+
+    def _tally(self, call: Json, records: int, refused: bool, time: str) -> None:
+        if call["key"] not in self._recent:
+            if len(self._recent) >= _CALLS_IN_MEMORY:
+                self._spill()
+            self._recent[call["key"]] = {"call": call, "records": 0, "refused": 0, "last": ""}
+        tally = self._recent[call["key"]]
+        tally["records"] += records
+        tally["refused"] += refused
+        tally["last"] = max(tally["last"], time)
+
+    def _spill(self) -> None:
+        rows = (
+            (key, t["call"]["opened"], dumps(t["call"]), t["records"], t["refused"], t["last"])
+            for key, t in self._recent.items()
+        )
+        try:
+            self._seen.executemany(_TALLY, rows)
+        except sqlite3.Error as error:
+            raise EgressError(f"Cannot write a temporary file: {error}. Point TMPDIR at a disk with room.") from error
+        self._recent.clear()

@@ -1,0 +1,119 @@
+"""Retention. Each batch of deletions commits with a signed event that says which links of which chains went.
+
+So a prune that is interrupted, or that runs beside a live proxy, leaves a trace that verifies at every moment.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from egressproxy import signing
+from egressproxy.state import State
+from egressproxy.store import open_backend
+from egressproxy.text import timestamp
+from egressproxy.trace import checkpoint
+from egressproxy.trace.chain import GENESIS, Head, extend
+from egressproxy.trace.notary import Notary
+from egressproxy.trace.reader import Reader
+from egressproxy.trace.record import new_id
+from egressproxy.trace.verify import PRUNE, Findings, Gaps, Progress, load_gaps, prunes
+
+_PAGE = 4000
+
+
+@dataclass
+class Pruned:
+    events: int = 0
+    records: int = 0
+
+
+class _Doomed(NamedTuple):
+    seq: int
+    type: str
+    writer: str
+    n: int
+    previous: str
+    hash: str
+
+
+async def prune(
+    state: State, notary: Notary, before: str, *, dry_run: bool = False, progress: Progress | None = None
+) -> Pruned:
+    """Drop what is older than `before`. Verify first: a prune would otherwise erase the signs of tampering."""
+    done, head = Pruned(), Head(os.urandom(8).hex())
+    backend = await open_backend(state)
+    try:
+        with Reader(state) as reader:
+            for batch in _batches(reader, before, load_gaps(prunes(reader), notary.trusted(), Findings())):
+                if not dry_run:
+                    payload = {"version": checkpoint.FORMAT, "before": before, "gaps": _gaps(batch)}
+                    signed = signing.seal(notary.key, PRUNE, payload)
+                    event = extend(head, PRUNE, new_id(), timestamp(), {"signed": signed})
+                    started = time.monotonic()
+                    await backend.replace([row.seq for row in batch], event)
+                    head = Head(head.writer, event.n, event.hash)
+                    # A running proxy needs the write lock too, and holds up requests while it waits.
+                    await asyncio.sleep(time.monotonic() - started)
+                done.events += len(batch)
+                done.records += sum(row.type == "verdict" for row in batch)
+                if progress:
+                    progress(batch[-1].seq)
+    finally:
+        await backend.close()
+    if head.n:
+        checkpoint.append(notary.checkpoints, checkpoint.sign(notary.key, [head]))
+    return done
+
+
+def _batches(reader: Reader, before: str, earlier: Gaps) -> Iterator[list[_Doomed]]:
+    """Read page by page: one long query would stop SQLite from recycling its log while we delete."""
+    ends = {(writer, gap.last): gap.hash for writer, gaps in earlier.items() for gap in gaps.values()}
+    hashes: dict[str, str] = {}
+    policies: set[str] = set()
+    position, end = 0, reader.position()
+    query = (
+        "SELECT seq, type, writer, n, hash, time, ref, call_id FROM events"
+        f" WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {_PAGE}"
+    )
+    while page := list(reader.source.rows(query, (position, end))):
+        batch = []
+        for seq, type_, writer, n, hash_, moment, ref, call_id in page:
+            previous = ends.get((writer, n - 1)) or hashes.get(writer, GENESIS)
+            hashes[writer] = hash_
+            if moment >= before or type_ == PRUNE:
+                continue
+            # Later records refer to these: one copy of each policy, and the calls that are still heard from.
+            if type_ == "policy" and ref not in policies:
+                policies.add(ref)
+            elif not (type_ in ("call", "call_end") and _still_needed(reader, ref, call_id, before)):
+                batch.append(_Doomed(seq, type_, writer, n, previous, hash_))
+        position = page[-1][0]
+        if batch:
+            yield batch
+
+
+def _still_needed(reader: Reader, ref: str, call_id: str | None, before: str) -> bool:
+    # A harness may use one id again and again, and only its last opening before the limit can own later records.
+    heard = "SELECT 1 FROM events WHERE call_id = ? AND time >= ? LIMIT 1"
+    reopened = (
+        "SELECT 1 FROM events c JOIN events later ON later.call_id = c.call_id AND later.seq > c.seq"
+        " WHERE c.ref = ? AND c.type = 'call' AND later.type = 'call' AND later.time < ?"
+        " AND coalesce(later.session, '') = coalesce(c.session, '') LIMIT 1"
+    )
+    rows = reader.source.rows
+    return bool(call_id and list(rows(heard, [call_id, before])) and not list(rows(reopened, [ref, before])))
+
+
+def _gaps(batch: list[_Doomed]) -> list[dict[str, Any]]:
+    gaps: list[dict[str, Any]] = []
+    for row in sorted(batch, key=lambda row: (row.writer, row.n)):
+        if gaps and (gaps[-1]["writer"], gaps[-1]["last"]) == (row.writer, row.n - 1):
+            gaps[-1] |= {"last": row.n, "hash": row.hash}
+        else:
+            gaps.append(
+                {"writer": row.writer, "first": row.n, "last": row.n, "previous": row.previous, "hash": row.hash}
+            )
+    return gaps
