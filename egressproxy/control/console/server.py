@@ -1,0 +1,116 @@
+"""Starting and stopping the console, inside the proxy or by itself."""
+
+import asyncio
+import secrets
+import socket
+import threading
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from egressproxy.control.console import access
+from egressproxy.control.console.api import Api
+from egressproxy.control.console.downloads import Downloads
+from egressproxy.control.desk import Desk
+from egressproxy.errors import EgressError
+from egressproxy.net import own_ports
+from egressproxy.policy.load import load
+from egressproxy.policy.model import Policy
+from egressproxy.policy.names import join_authority
+from egressproxy.policy.source import Sources
+
+if TYPE_CHECKING:
+    from egressproxy.pipeline.services import Services
+
+_STATIC = Path(__file__).with_name("static")
+# Not left to the system's table, since a browser refuses a module whose type is wrong.
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+
+
+@dataclass(frozen=True)
+class Console:
+    url: str
+    """Holds the token."""
+    port: int
+
+
+class PolicyOnDisk:
+    """The policy as it is now, or None if it cannot be read: a stored trace can be reviewed without one."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._policy: Policy | None = None
+        self._stamps: dict[Path, tuple[int, int] | None] = {}
+
+    def __call__(self) -> Policy | None:
+        with self._lock:
+            if not self._stamps or any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
+                sources, before = Sources(self._path.parent), _stamp(self._path)
+                try:
+                    self._policy = load(self._path, sources=sources)
+                except EgressError:
+                    self._policy = None
+                self._stamps = {path: _stamp(path) for path in sources.paths.values()} | {self._path: before}
+            return self._policy
+
+
+def serve_console(services: "Services", host: str, port: int) -> AbstractAsyncContextManager[Console]:
+    """The console of a running proxy, which holds no private key."""
+    trusted = [services.policy_key] if services.policy_key else []
+    desk = Desk(services.state, services.policy.path, services.trace, services.shared, trusted=trusted)
+    return open_console(desk, lambda: services.policy, host, port)
+
+
+@asynccontextmanager
+async def open_console(
+    desk: Desk, policy: Callable[[], Policy | None], host: str, port: int, names: Collection[str] = ()
+) -> AsyncIterator[Console]:
+    token = secrets.token_urlsafe(24)
+    known = {name.lower() for name in (host, *names)}
+    app = web.Application(middlewares=[access.doorman(token, known)], client_max_size=65536)
+    app.on_response_prepare.append(access.add_headers)
+    app.add_routes([*Api(desk, policy).routes(), *Downloads(desk.state, policy).routes()])
+    app.add_routes(map(_file, _STATIC.iterdir()))
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    with await asyncio.to_thread(_listen, host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        with own_ports.claim(desk.state, address, port):
+            await runner.setup()
+            try:
+                await web.SockSite(runner, listener).start()
+                shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+                yield Console(f"http://{join_authority(shown, port)}/#token={token}", port)
+            finally:
+                await runner.cleanup()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        problem = str(error.strerror).partition(" (while")[0]
+        raise EgressError(
+            f"The console cannot listen on {join_authority(host, port)}: {problem}. Choose another address."
+        ) from None
+
+
+def _file(path: Path) -> web.RouteDef:
+    body, media_type = path.read_bytes(), _TYPES.get(path.suffix, "application/octet-stream")
+
+    async def send(_: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=media_type, charset="utf-8")
+
+    return web.get("/" if path.name == "index.html" else f"/static/{path.name}", send)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_ino

@@ -1,0 +1,33 @@
+import { go } from "./route.js";
+
+const $ = (selector) => document.querySelector(selector);
+
+function step(by) {
+  const rows = [...document.querySelectorAll(".row")];
+  const focused = rows.indexOf(document.activeElement);
+  const next = rows[(focused < 0 ? rows.indexOf($(".row[aria-current]")) : focused) + by];
+  if (!next) return;
+  next.focus();
+  go(next.href, { replace: true });
+}
+
+const KEYS = {
+  j: () => step(1),
+  k: () => step(-1),
+  "/": () => $("#filters input").focus(),
+  e: () => $("#formats").togglePopover(),
+  "?": () => $("#keys").togglePopover(),
+  ...Object.fromEntries([1, 2, 3, 4].map((n) => [n, () => $(`#tabs a:nth-child(${n})`)?.click()])),
+};
+
+const ROW_KEYS = { ArrowDown: KEYS.j, ArrowUp: KEYS.k, Enter: () => $(".detail").focus() };
+
+export function onKey(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.key === "Escape" && !$(":popover-open")) return ($(".row[aria-current]") ?? $("#view")).focus();
+  if (event.target.matches("input:not([type=radio]), select")) return;
+  const act = (event.target.matches(".row") && ROW_KEYS[event.key]) || KEYS[event.key];
+  if (!act) return;
+  event.preventDefault();
+  act();
+}
