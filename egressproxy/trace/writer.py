@@ -32,7 +32,7 @@ _MAX_TEXT = 8192
 _MAX_HEADERS, _MAX_HEADER = 100, 1024
 _URLS = frozenset({"url", "rerouted_to"})
 _HEADERS = frozenset({"headers", "response_headers"})
-_TEXTS = frozenset({"host", "method", "detail", "error", "summary", "notes", "package", "files", "findings"})
+_TEXTS = frozenset({"host", "method", "detail", "error", "summary", "notes", "package"})
 _NAMES = frozenset({"session", "call_id", "tool", "host"})
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -113,20 +113,19 @@ class Trace:
                 pairs = redactor.headers(value[:_MAX_HEADERS])
                 value = [[key[:_MAX_HEADER], text[:_MAX_HEADER]] for key, text in pairs]
             elif name in _TEXTS:
-                value = self._redacted(value, cut=name != "files")
+                value = self._redacted(value)
             if name in _NAMES and not value.isprintable():
                 value = _UNSTORABLE.sub("\ufffd", value)
             clean[name] = value
         return clean
 
-    def _redacted(self, value: Any, cut: bool) -> Any:
+    def _redacted(self, value: Any) -> Any:
         if isinstance(value, str):
-            text = self.redactor.text(value)
-            return shorten(text, _MAX_TEXT) if cut else text
+            return shorten(self.redactor.text(value), _MAX_TEXT)
         if isinstance(value, dict):
-            return {key: self._redacted(item, cut) for key, item in value.items()}
+            return {key: self._redacted(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._redacted(item, cut) for item in value]
+            return [self._redacted(item) for item in value]
         return value
 
     def _add(self, type_: str, ref: str, time: str, data: dict[str, Any]) -> "asyncio.Future[None]":

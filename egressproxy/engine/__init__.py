@@ -1,0 +1,1 @@
+"""The running proxy: its listener, tunnels, policy reloads and workers."""

@@ -1,0 +1,121 @@
+"""A connection that a `tunnel` rule lets through undecrypted. If it is TLS, its SNI must name the same host."""
+
+import asyncio
+import socket
+import time
+from contextlib import suppress
+
+from egressproxy.engine.relay import pump
+from egressproxy.mitm import hello
+from egressproxy.net.sockets import linger, peek
+from egressproxy.pipeline.agreement import disagreement
+from egressproxy.pipeline.core import Pipeline
+from egressproxy.pipeline.exchange import Exchange
+from egressproxy.refusal import Refusal, Refused, Violation
+
+ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+
+
+class Tunnel:
+    def __init__(self, sock: socket.socket, ex: Exchange, pipeline: Pipeline) -> None:
+        self._client, self._ex, self._pipeline = sock, ex, pipeline
+        self.active = time.monotonic()
+
+    async def serve(self, *, announce: bool) -> None:
+        """With `announce`, the client still waits for the answer to its CONNECT."""
+        ex, pipeline = self._ex, self._pipeline
+        try:
+            upstream = await self._open()
+            if upstream is None:
+                assert ex.reply
+                await linger(self._client, ex.reply.closing())
+                return
+            with upstream:
+                ex.status = 200
+                if ex.route and not ex.route.proxy:
+                    ex.fields["address"] = upstream.getpeername()[0]
+                if announce:
+                    self._client.send(ESTABLISHED)
+                await self._relay(upstream)
+        except (OSError, EOFError) as error:
+            pipeline.finish(ex, f"the tunnel broke: {getattr(error, 'strerror', None) or error}")
+        except Exception as error:
+            pipeline.fail(ex, error)
+        except asyncio.CancelledError:
+            pipeline.finish(ex, "the proxy closed the tunnel")
+            raise
+        finally:
+            pipeline.finish(ex)
+
+    async def _open(self) -> socket.socket | None:
+        ex, pipeline = self._ex, self._pipeline
+        await pipeline.screen(ex)
+        if ex.responder:
+            detail = f"{ex.target.authority} is served by the proxy itself, over HTTP only"
+            await pipeline.conclude(ex, Refused(Refusal(Violation.PROTOCOL_NOT_ALLOWED, detail)))
+        if ex.reply is None:
+            await pipeline.admit(ex)
+        if ex.route:
+            try:
+                return await pipeline.services.door.open(ex.route)
+            except Exception as error:
+                await pipeline.conclude(ex, error)
+        return None
+
+    async def _relay(self, upstream: socket.socket) -> None:
+        ex = self._ex
+        aborted = asyncio.Event()
+        ex.on_abort = lambda _: aborted.set()
+
+        async def watch() -> None:
+            await aborted.wait()
+            self._check()
+
+        try:
+            self._check()
+            async with asyncio.TaskGroup() as group:
+                watcher = group.create_task(watch())
+                outward = group.create_task(self._outward(upstream))
+                inward = group.create_task(pump(upstream, self._client, self._count_in))
+                await asyncio.wait([outward, inward])
+                watcher.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _outward(self, upstream: socket.socket) -> None:
+        try:
+            if (await peek(self._client)).startswith(hello.HANDSHAKE):
+                await self._check_hello()
+        except EOFError:
+            pass
+        await pump(self._client, upstream, self._count_out)
+
+    async def _check_hello(self) -> None:
+        ex = self._ex
+        try:
+            async with asyncio.timeout(ex.policy.limits.header_timeout):
+                name = await hello.server_name(self._client)
+        except (ValueError, TimeoutError) as error:
+            refusal: Refusal | None = Refusal(Violation.NAME_MISMATCH, f"the TLS server name cannot be read: {error}")
+        else:
+            ex.names += [("SNI", name)] if name else []
+            refusal = disagreement(ex)
+        if refusal:
+            with suppress(OSError):
+                self._client.recv(65536)
+                self._client.send(hello.ACCESS_DENIED)
+            raise Refused(refusal)
+
+    def _count_out(self, size: int) -> None:
+        self._ex.bytes_out += size
+        self.active = time.monotonic()
+        self._check()
+
+    def _count_in(self, size: int) -> None:
+        self._ex.bytes_in += size
+        self.active = time.monotonic()
+        self._check()
+
+    def _check(self) -> None:
+        if self._ex.aborted:
+            raise Refused(self._ex.aborted)

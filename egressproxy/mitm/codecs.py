@@ -1,0 +1,166 @@
+"""mitmproxy's protocol state machines, with limits added and per-stream memory released."""
+
+import re
+from collections.abc import Generator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, cast
+
+import h11
+from h11._readers import ChunkedReader
+from mitmproxy import connection
+from mitmproxy.net.http import http1
+from mitmproxy.proxy import commands, events
+from mitmproxy.proxy.context import Context
+from mitmproxy.proxy.layers.http import _http1, _http2
+from mitmproxy.proxy.layers.http._base import ReceiveHttp
+from mitmproxy.proxy.layers.http._events import ErrorCode, RequestHeaders, ResponseHeaders, ResponseProtocolError
+
+from egressproxy.net.sockets import END_OF_HEAD, MAX_HEAD, HeadTooLarge
+
+Commands = Generator[commands.Command, Any]
+
+MAX_STREAMS = 100
+STARTS_LIKE_HTTP = re.compile(rb"[\r\n]*(?:[A-Za-z][A-Za-z_-]{0,23}(?: [!-~]| ?\Z)|\Z)")
+# All that the state machines read of mitmproxy's options. None comes from the user.
+_OPTIONS = SimpleNamespace(validate_inbound_headers=True, normalize_outbound_headers=True, http2_ping_keepalive=0)
+
+
+def context(client: connection.Client, server: connection.Server) -> Context:
+    made = Context.__new__(Context)
+    made.client, made.server, made.options, made.layers = client, server, cast(Any, _OPTIONS), []
+    return made
+
+
+@dataclass
+class Unreadable(commands.Command):
+    """The client sent something that is not a request."""
+
+    status: int
+    reason: str
+
+
+def _head(buffer: Any) -> list[bytes] | None:
+    """The lines of a complete head, after any blank ones."""
+    while True:
+        if len(buffer) > MAX_HEAD and not END_OF_HEAD.search(buffer._data, 0, MAX_HEAD):
+            raise HeadTooLarge
+        lines = buffer.maybe_extract_lines()
+        if lines != []:
+            return lines and list(map(bytes, lines))
+
+
+class _ChunkedReader(ChunkedReader):
+    def __call__(self, buf: Any) -> Any:
+        event = super().__call__(buf)
+        if event is None and len(buf) > MAX_HEAD:
+            raise h11.RemoteProtocolError("a chunk header or trailer is too long")
+        # mitmproxy raises on HTTP/1 trailers, so they are dropped.
+        return h11.EndOfMessage() if isinstance(event, h11.EndOfMessage) else event
+
+
+def _body_reader(size: int | None) -> Any:
+    return _ChunkedReader() if size is None else _http1.make_body_reader(size)
+
+
+class Http1Server(_http1.Http1Server):
+    def read_headers(self, event: events.ConnectionEvent) -> Commands:
+        if not isinstance(event, events.DataReceived):
+            yield commands.CloseConnection(self.conn)
+            return
+        try:
+            if not STARTS_LIKE_HTTP.match(self.buf._data):
+                raise ValueError("these bytes are not HTTP")
+            if not (lines := _head(self.buf)):
+                return
+            self.request = http1.read_request_head(lines)
+            size = http1.expected_http_body_size(self.request)
+        except (ValueError, HeadTooLarge) as error:
+            self.state = self.done
+            yield Unreadable(431 if isinstance(error, HeadTooLarge) else 400, str(error))
+            return
+        yield ReceiveHttp(RequestHeaders(self.stream_id, self.request, size == 0))
+        self.body_reader, self.state = _body_reader(size), self.read_body
+        yield from self.read_body(event)
+
+    def forget(self, stream_id: int) -> None:
+        pass
+
+    def unsent(self) -> int:
+        return 0
+
+    def unparsed(self) -> int:
+        return len(self.buf)
+
+
+class Http1Client(_http1.Http1Client):
+    def read_headers(self, event: events.ConnectionEvent) -> Commands:
+        if not (isinstance(event, events.DataReceived) and self.request and self.stream_id):
+            yield from super().read_headers(event)
+            return
+        try:
+            while True:
+                if not (lines := _head(self.buf)):
+                    return
+                response = http1.read_response_head(lines)
+                # mitmproxy would take a 100 or 103 for the final response.
+                if response.status_code >= 200 or response.status_code == 101:
+                    break
+            size = http1.expected_http_body_size(self.request, response)
+        except (ValueError, HeadTooLarge) as error:
+            yield commands.CloseConnection(self.conn)
+            message = f"its response is not valid HTTP: {str(error)[:200]}"
+            yield ReceiveHttp(ResponseProtocolError(self.stream_id, message, ErrorCode.RESPONSE_VALIDATION_FAILED))
+            return
+        self.response = response
+        yield ReceiveHttp(ResponseHeaders(self.stream_id, response, size == 0))
+        self.body_reader, self.state = _body_reader(size), self.read_body
+        yield from self.read_body(event)
+
+    def has_room(self) -> bool:
+        return self.stream_id is None
+
+    def forget(self, stream_id: int) -> None:
+        pass
+
+    def unsent(self) -> int:
+        return 0
+
+
+def _unsent(codec: _http2.Http2Connection) -> int:
+    """Bytes that wait for the peer's flow-control window, which mitmproxy would let grow without limit."""
+    buffers = codec.h2_conn.stream_buffers
+    return sum(len(chunk.data) for queue in buffers.values() for chunk in queue) if buffers else 0
+
+
+class Http2Server(_http2.Http2Server):
+    unsent = _unsent
+
+    def forget(self, stream_id: int) -> None:
+        self.streams.pop(stream_id, None)
+
+    def unparsed(self) -> int:
+        return 0
+
+
+class Http2Client(_http2.Http2Client):
+    unsent = _unsent
+    provisional_max_concurrency = MAX_STREAMS
+
+    def has_room(self) -> bool:
+        """Without room, mitmproxy would queue the whole request in memory."""
+        limit = min(MAX_STREAMS, self.h2_conn.remote_settings.max_concurrent_streams)
+        return self.h2_conn.open_outbound_streams < limit
+
+    def forget(self, stream_id: int) -> None:
+        if (ours := self.our_stream_id.pop(stream_id, None)) is not None:
+            del self.their_stream_id[ours]
+            self.streams.pop(ours, None)
+
+    def handle_h2_event(self, event: Any) -> Generator[commands.Command, Any, bool]:
+        stream_id = getattr(event, "stream_id", None)
+        if stream_id and stream_id not in self.their_stream_id:
+            if length := getattr(event, "flow_controlled_length", 0):
+                self.h2_conn.acknowledge_received_data(length, stream_id)
+            return False
+        return (yield from super().handle_h2_event(event))

@@ -1,0 +1,118 @@
+"""One socket and the state machine that speaks its protocol."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, cast
+
+from mitmproxy.connection import Connection, ConnectionState
+from mitmproxy.proxy import commands, events
+from mitmproxy.proxy.layers.http._base import ReceiveHttp
+
+from egressproxy.mitm.codecs import Unreadable
+
+if TYPE_CHECKING:
+    from egressproxy.mitm.link import Link
+
+_WRITE_BUFFER = 256 * 1024
+_CLOSE_SECONDS = 60
+
+
+class Peer(asyncio.Protocol):
+    transport: asyncio.Transport
+    codec: Any
+
+    def __init__(self, link: "Link", connection: Connection, key: object = None) -> None:
+        self.link, self.connection = link, connection
+        self.key = key
+        """For an upstream peer, what a request must have in common with it to reuse it."""
+        self.http2 = False
+        self.open = False
+        self.congested = False
+        self.output: list[bytes] = []
+        self._reading = True
+        self._close_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(high=_WRITE_BUFFER)
+        tls = transport.get_extra_info("ssl_object")
+        self.http2 = tls is not None and tls.selected_alpn_protocol() == "h2"
+        self.open, self.connection.state = True, ConnectionState.OPEN
+        self.link.attach(self)
+        self.link.step(self.handle, events.Start())
+
+    def data_received(self, data: bytes) -> None:
+        if self.open:
+            self.link.step(self.handle, events.DataReceived(self.connection, data))
+
+    def eof_received(self) -> None:
+        self._ended()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._close_timer:
+            self._close_timer.cancel()
+        self.congested = False
+        self._ended()
+        self.link.step(self.link.detach, self)
+
+    def _ended(self) -> None:
+        if self.open:
+            self.open, self.connection.state = False, ConnectionState.CLOSED
+            self.link.step(self.handle, events.ConnectionClosed(self.connection))
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        self.link.regulate()
+
+    def handle(self, event: events.Event) -> None:
+        """The state machine runs to its end first, since what it reports may lead straight back into it."""
+        received = []
+        for command in list(self.codec._handle_event(event)):
+            if isinstance(command, commands.SendData):
+                self.output.append(command.data)
+            elif isinstance(command, ReceiveHttp):
+                received.append(command.event)
+            elif isinstance(command, Unreadable):
+                self.link.reject(command.status, command.reason)
+            elif isinstance(command, commands.CloseConnection) and not getattr(command, "half_close", False):
+                self.close()
+        for report in received:
+            self.link.deliver(self, report)
+
+    def send(self, event: events.Event) -> None:
+        if self.open:
+            self.handle(event)
+
+    def flush(self) -> None:
+        output, self.output = self.output, []
+        if output and not self.transport.is_closing():
+            self.transport.write(output[0] if len(output) == 1 else b"".join(output))
+
+    def read(self, wanted: bool) -> None:
+        if wanted != self._reading and not self.transport.is_closing():
+            self._reading = wanted
+            (self.transport.resume_reading if wanted else self.transport.pause_reading)()
+
+    def close(self, linger: float = 0) -> None:
+        """Close once all is sent. While it lingers, input is thrown away, so that no reset destroys the last answer."""
+        self.flush()
+        self.open, self.connection.state = False, ConnectionState.CLOSED
+        if self._close_timer or self.transport.is_closing():
+            return
+        self.read(True)
+        loop = asyncio.get_running_loop()
+        if linger:
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
+            self._close_timer = loop.call_later(linger, self.transport.abort)
+        else:
+            self.transport.close()
+            self._close_timer = loop.call_later(_CLOSE_SECONDS, self.transport.abort)
+
+    def abort(self) -> None:
+        """Close now, and drop what was not sent."""
+        self.output.clear()
+        self.open, self.connection.state = False, ConnectionState.CLOSED
+        self.transport.abort()

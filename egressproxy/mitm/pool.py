@@ -1,0 +1,71 @@
+"""The upstream connections of one client connection. They are never shared between clients."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from mitmproxy.connection import Server
+
+from egressproxy.mitm.peer import Peer
+from egressproxy.net.door import Route
+from egressproxy.net.failure import UpstreamFailure
+from egressproxy.net.trust import client_context
+from egressproxy.policy.names import join_authority
+
+if TYPE_CHECKING:
+    from egressproxy.mitm.link import Link
+
+_MAX_IDLE = 8
+
+
+class Pool:
+    def __init__(self, link: "Link") -> None:
+        self._link = link
+        self.peers: list[Peer] = []
+        self._first: dict[object, asyncio.Event] = {}
+
+    def idle(self, route: Route, secure: bool) -> Peer | None:
+        key = _key(route, secure)
+        for peer in self.peers:
+            if peer.open and peer.key == key and peer.codec.has_room():
+                return peer
+        return None
+
+    async def connect(self, route: Route, secure: bool) -> Peer:
+        key = _key(route, secure)
+        if key in self._first:
+            # If the connection that is being made speaks HTTP/2, it can carry this request too.
+            await self._first[key].wait()
+            if peer := self.idle(route, secure):
+                return peer
+        elif not any(peer.key == key for peer in self.peers):
+            self._first[key] = asyncio.Event()
+            try:
+                return await self._open(route, secure)
+            finally:
+                self._first.pop(key).set()
+        return await self._open(route, secure)
+
+    async def _open(self, route: Route, secure: bool) -> Peer:
+        busy = {stream.upstream for stream in self._link.streams.values()}
+        for unused in [peer for peer in self.peers if peer.open and peer not in busy][:-_MAX_IDLE]:
+            unused.close()
+        # HTTP/2 is offered only on behalf of a client that speaks it, so nothing has to be translated up.
+        context = client_context(route.policy.tls.upstream_ca, self._link.client.http2) if secure else None
+        sock = await self._link.pipeline.services.door.open(route, plain_http=not secure)
+        try:
+            server = Server(address=(route.host, route.port), peername=sock.getpeername()[:2], tls=secure)
+            peer = Peer(self._link, server, _key(route, secure))
+            async with asyncio.timeout(route.policy.limits.connect_timeout):
+                await asyncio.get_running_loop().create_connection(
+                    lambda: peer, sock=sock, ssl=context, server_hostname=route.host if secure else None
+                )
+            if not peer.open:
+                raise ConnectionError("it was closed at once")
+        except OSError as error:
+            raise UpstreamFailure.of(error, join_authority(route.host, route.port)) from None
+        return peer
+
+
+def _key(route: Route, secure: bool) -> object:
+    """With the policy in it, a connection is not reused once the policy that vetted its address is gone."""
+    return route.host, route.port, secure, route.policy

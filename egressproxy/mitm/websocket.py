@@ -1,0 +1,81 @@
+"""WebSocket messages, each checked whole and none kept."""
+
+from typing import TYPE_CHECKING
+
+from wsproto.connection import Connection, ConnectionState, ConnectionType
+from wsproto.events import BytesMessage, CloseConnection, Event, Message, Ping, Pong, TextMessage
+
+from egressproxy.refusal import Refusal, Refused, Violation
+
+if TYPE_CHECKING:
+    from egressproxy.mitm.stream import Stream
+
+MAX_MESSAGE = 16 * 1024 * 1024
+_POLICY_VIOLATION = 1008
+
+
+class WebSocketRelay:
+    """Built on wsproto directly: mitmproxy's layer keeps every message, and passes pings on unseen."""
+
+    def __init__(self, stream: "Stream") -> None:
+        assert stream.upstream
+        self._stream = stream
+        self._peers = {True: stream.link.client, False: stream.upstream}
+        self._sides = {True: Connection(ConnectionType.SERVER), False: Connection(ConnectionType.CLIENT)}
+        self._partial = {True: bytearray(), False: bytearray()}
+
+    def receive(self, data: bytes | None, from_client: bool) -> None:
+        """`data` is None when that side has closed."""
+        if data is None:
+            self._finish()
+            return
+        source = self._sides[from_client]
+        source.receive_data(data)
+        for event in source.events():
+            if isinstance(event, Message):
+                self._message(event, from_client)
+            elif isinstance(event, Ping | Pong):
+                self._send(not from_client, type(event)(self._checked(bytes(event.payload), from_client)))
+            elif isinstance(event, CloseConnection):
+                reason = self._checked((event.reason or "").encode(), from_client).decode(errors="replace")
+                for side in self._sides:
+                    self._send(side, CloseConnection(event.code, reason))
+                self._finish()
+                return
+
+    def refuse(self, reason: str) -> None:
+        self._send(True, CloseConnection(_POLICY_VIOLATION, reason[:120]))
+
+    def _message(self, event: Message, from_client: bool) -> None:  # type: ignore[type-arg]
+        text, partial = isinstance(event.data, str), self._partial[from_client]
+        partial += event.data.encode() if text else event.data
+        if len(partial) > MAX_MESSAGE:
+            detail = f"a WebSocket message is larger than the limit of {MAX_MESSAGE >> 20} MiB"
+            raise Refused(Refusal(Violation.PROTOCOL_NOT_ALLOWED, detail))
+        if event.message_finished:
+            whole = self._checked(bytes(partial), from_client)
+            partial.clear()
+            self._send(not from_client, TextMessage(whole.decode(errors="replace")) if text else BytesMessage(whole))
+
+    def _checked(self, data: bytes, from_client: bool) -> bytes:
+        ex = self._stream.ex
+        if data:
+            data = self._stream.link.pipeline.message(ex, data, from_client)
+        if ex.aborted:
+            raise Refused(ex.aborted)
+        if from_client:
+            ex.bytes_out += len(data)
+        else:
+            ex.bytes_in += len(data)
+        return data
+
+    def _send(self, to_client: bool, event: Event) -> None:
+        side, peer = self._sides[to_client], self._peers[to_client]
+        closing = isinstance(event, CloseConnection) and side.state is ConnectionState.REMOTE_CLOSING
+        if peer.open and (side.state is ConnectionState.OPEN or closing):
+            peer.output.append(side.send(event))
+
+    def _finish(self) -> None:
+        self._stream.end()
+        for peer in self._peers.values():
+            peer.close()
