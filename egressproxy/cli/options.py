@@ -27,7 +27,15 @@ class Settings:
 
     @property
     def policy_path(self) -> Path:
-        return self.named_policy or default_policy()
+        """The one named, or else the running proxy's, or else the user's own."""
+        if self.named_policy:
+            return self.named_policy
+        if self.state.control_socket.exists():
+            from egressproxy.client import Client
+
+            if status := Client(self.state.root).status_if_running():
+                return Path(status["policy"])
+        return default_policy()
 
     def load_policy(self) -> "Policy":
         from egressproxy.policy.load import load

@@ -13,6 +13,7 @@ from egressproxy.net.trust import client_context, system_roots
 from egressproxy.pipeline.core import Pipeline
 from egressproxy.policy.load import load
 from egressproxy.policy.model import Policy
+from egressproxy.policy.signature import signature_path, verify
 from egressproxy.policy.source import Sources
 from egressproxy.secrets.vault import redactor_for
 from egressproxy.signing import PublicKey
@@ -29,9 +30,7 @@ Stamps = dict[Path, tuple[int, ...] | None]
 def load_verified(path: Path, state: State, key: PublicKey | None, sources: Sources | None = None) -> Policy:
     policy = load(path, sources=sources)
     if key:
-        from egressproxy.policy.signature import verify
-
-        verify(policy, key, state.prepare().root / "policy-serials.json")
+        verify(policy.path, policy.sources.digests, key, state.prepare().root / "policy-serials.json")
     return policy
 
 
@@ -129,7 +128,7 @@ class Policies:
 
 
 def _files(path: Path, sources: Sources) -> list[Path]:
-    return [path, Path(f"{path}.sig"), *sources.paths.values()]
+    return [path, signature_path(path), *sources.paths.values()]
 
 
 def _stamp(stamps: Stamps) -> Stamps:

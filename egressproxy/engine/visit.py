@@ -76,7 +76,9 @@ class Visit:
         if target := self._entrance.arrival.target:
             await self._connect(join_authority(*target), None, announce=False)
             return
-        while (await peek(self._sock, lambda data: not _CONNECT.startswith(data[:8]) or len(data) >= 8)).startswith(_CONNECT):
+        while (await peek(self._sock, lambda data: not _CONNECT.startswith(data[:8]) or len(data) >= 8)).startswith(
+            _CONNECT
+        ):
             head = (await read_head(self._sock)).decode("latin-1")
             if not (line := _REQUEST_LINE.match(head)):
                 await linger(self._sock, error_reply(400, "this is not `CONNECT host:port HTTP/1.1`").closing())
@@ -170,4 +172,5 @@ class Visit:
             ex.refusal = refusal
         if refusal or error:
             ex.decision = decide_host(ex.policy, ex.tool, ex.target.host, ex.target.port)
+            ex.fields["kind"] = "http"
             self._pipeline.finish(ex, error)

@@ -117,7 +117,8 @@ class Pipeline:
         target = ex.target
         # Only a rule or an approval can have named an address, and naming it grants it.
         named = is_address(target.host) and (ex.rule is not None or ex.granted_by is not None)
-        route = await self.services.door.route(ex.policy, target.host, target.port, granted=named)
+        granted = named or target.host in ex.policy.packages.granted_hosts
+        route = await self.services.door.route(ex.policy, target.host, target.port, granted=granted)
         ex.fields |= route.fields()
         if route.refusal:
             ex.fields.update({} if ex.policy.audit and route.refusal.relaxable else {"address": None})

@@ -15,7 +15,8 @@ FIELDS = (
     *("id", "time", "kind", "session", "call_id", "tool", "attribution", "candidates", "isolated", "after_close"),
     *("client", "method", "url", "host", "port", "address", "dns", "verdict", "violation_type", "detail", "rule"),
     *("policy_digest", "rerouted_to", "redirected_from", "package", "status", "bytes_out", "bytes_in"),
-    *("duration_ms", "error", "interrupted", "http_version", "headers", "response_headers", "notes"),
+    *("duration_ms", "error", "interrupted", "http_version", "headers", "response_headers", "websocket"),
+    *("findings", "unscanned", "secrets_used", "dns_tunnel", "notes"),
 )
 _BLANK: Record = dict.fromkeys(FIELDS) | {"isolated": False, "after_close": False, "interrupted": False}
 _PROCESS = os.urandom(4).hex()

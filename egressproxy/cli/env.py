@@ -1,0 +1,38 @@
+import json
+import shlex
+
+import click
+
+from egressproxy.cli.options import DURATION, Settings, common_options, require_operator
+from egressproxy.errors import DaemonUnavailable
+
+
+@click.command("env")
+@click.option("--tool", required=True, metavar="T", help="The policy entry that applies.")
+@click.option("--call-id", metavar="ID", help="The id that its records carry [default: a new one].")
+@click.option("--session", metavar="S", help="The session that the call belongs to.")
+@click.option("--ttl", type=DURATION, default="1h", show_default=True, help="How long the credential works.")
+@click.option("--format", "form", type=click.Choice(["sh", "json", "dotenv"]), default="sh", show_default=True)
+@common_options
+def command(settings: Settings, tool: str, call_id: str | None, session: str | None, ttl: float, form: str) -> None:
+    """Open a call on the running proxy and print its variables: eval "$(egressproxy env --tool Bash)"."""
+    from egressproxy.workflows.daemon import running
+
+    require_operator("open a call")
+    client = running(settings.state, settings.named_policy)
+    if client is None:
+        raise DaemonUnavailable(
+            f"No proxy runs on {settings.state.root}. Start one with `egressproxy serve`, or use `egressproxy run`."
+        )
+    variables = client.open_call(tool, call_id, session, ttl).env
+    if form == "json":
+        click.echo(json.dumps(variables, indent=2))
+    elif form == "sh":
+        click.echo("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))
+    else:
+        click.echo("\n".join(f"{name}={_dotenv(value)}" for name, value in variables.items()))
+
+
+def _dotenv(value: str) -> str:
+    """Bare where possible, since some readers keep the quotes."""
+    return value if not value or shlex.quote(value) == value else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,102 @@
+"""Serving the control API: on the unix socket in the state folder, and on TCP only behind a bearer token."""
+
+import hmac
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from egressproxy.errors import EgressError, StoreError
+from egressproxy.files import socket_address, write_atomic
+from egressproxy.pipeline.services import Services
+from egressproxy.signing import key_id
+from egressproxy.state import State
+
+
+def status_routes(services: Services) -> list[web.RouteDef]:
+    async def status(request: web.Request) -> web.Response:
+        return web.json_response(
+            {
+                "version": version("egressproxy"),
+                "pid": os.getpid(),
+                "proxy_url": services.proxy_url(),
+                "policy": str(services.policy.path),
+                "policy_digest": services.policy.digest,
+                "policy_error": services.policy_error,
+                "policy_key": key_id(services.policy_key) if services.policy_key else None,
+                "mode": "audit" if services.policy.audit else "enforce",
+                "ca_bundle": str(services.trust.bundle),
+            }
+        )
+
+    return [web.get("/v1/status", status)]
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except EgressError as error:
+        return web.json_response({"error": str(error)}, status=503 if isinstance(error, StoreError) else 400)
+    except web.HTTPError as error:
+        return web.json_response({"error": f"{error.reason}: {request.method} {request.path}"}, status=error.status)
+
+
+def bearer(token: str) -> Middleware:
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, f"Bearer {token}".encode()):
+            body = {"error": "The control API over TCP needs its bearer token."}
+            return web.json_response(body, status=401, headers={"WWW-Authenticate": "Bearer"})
+        return await handler(request)
+
+    return check
+
+
+def control_token(state: State) -> str:
+    if token := os.environ.get("EGRESSPROXY_CONTROL_TOKEN"):
+        if len(token) < 16:
+            raise EgressError("EGRESSPROXY_CONTROL_TOKEN is too easy to guess. Use 16 characters or more.")
+        return token
+    path = state.root / "control.token"
+    if not path.exists() or len(path.read_text().strip()) < 16:
+        write_atomic(path, os.urandom(24).hex() + "\n")
+    return path.read_text().strip()
+
+
+def application(routes: list[web.RouteDef], *guards: Middleware) -> web.Application:
+    app = web.Application(middlewares=[*guards, _errors_as_json], client_max_size=8 * 1024 * 1024)
+    app.add_routes(routes)
+    return app
+
+
+@asynccontextmanager
+async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=1024).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def serving_unix(app: web.Application, path: Path) -> AsyncIterator[None]:
+    """The caller must own `path`: a socket that a dead process left there is replaced."""
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        with socket_address(path) as address:
+            listener.bind(address)
+        path.chmod(0o600)
+        try:
+            async with serving(app, listener):
+                yield
+        finally:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,34 @@
+"""The entry point of a private proxy or an extra worker. See `spawn`."""
+
+import asyncio
+import json
+import os
+import sys
+
+from egressproxy.engine.config import Config
+from egressproxy.engine.daemon import Daemon, run
+from egressproxy.errors import EgressError
+
+
+def _answer(error: str | None) -> None:
+    os.write(1, json.dumps({"error": error}).encode() + b"\n")
+    os.dup2(2, 1)
+
+
+def _ready(daemon: Daemon) -> None:
+    loop = asyncio.get_running_loop()
+
+    def parent_gone() -> None:
+        loop.remove_reader(0)
+        daemon.stopping.set()
+
+    loop.add_reader(0, parent_gone)
+    _answer(None)
+
+
+if __name__ == "__main__":
+    try:
+        run(Config.loads(sys.stdin.buffer.readline()), _ready)
+    except (EgressError, OSError) as error:
+        _answer(str(error))
+        sys.exit(2)

@@ -1,0 +1,208 @@
+"""One proxy process: what it starts, in which order, and how it stops."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from egressproxy.addons.enforcement import Enforcement
+from egressproxy.control import calls as call_routes
+from egressproxy.control import server
+from egressproxy.control.metrics import Metrics
+from egressproxy.engine import logs
+from egressproxy.engine.config import Address, Config
+from egressproxy.engine.front import Front
+from egressproxy.engine.policies import Policies, load_verified
+from egressproxy.engine.workers import Workers
+from egressproxy.errors import EgressError, StoreError
+from egressproxy.files import locked
+from egressproxy.mitm.link import Addon
+from egressproxy.net import own_ports
+from egressproxy.pipeline.core import Pipeline
+from egressproxy.pipeline.order import STAGES
+from egressproxy.pipeline.services import Services
+from egressproxy.policy.names import join_authority
+from egressproxy.signing import load_public
+from egressproxy.state import State
+from egressproxy.trace.writer import open_store
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.5
+_SPARE_DESCRIPTORS = 128
+
+
+class Daemon:
+    services: Services
+    front: Front
+
+    def __init__(self, config: Config, addon: Callable[[Pipeline], Addon] = Enforcement) -> None:
+        self.config, self._addon = config, addon
+        self.stopping = asyncio.Event()
+        self.urls: dict[str, str] = {}
+        """The console, control and metrics addresses, where they are served."""
+        self._state = State(Path(config.state), config.store)
+        self._stack = AsyncExitStack()
+        self._refusals = logs.LiveRefusals(every_one=config.json_logs)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with self._stack:
+            await self._start()
+            try:
+                yield
+            finally:
+                self._metrics.draining = True
+                self._supervisor.cancel()
+                self._workers.release()
+                await self.front.drain(self.config.drain)
+                # The last outcomes are queued by the connections that have just been closed.
+                await asyncio.sleep(0.01)
+
+    async def _start(self) -> None:
+        config, state, stack = self.config, self._state, self._stack
+        key = load_public(Path(config.policy_key)) if config.policy_key else None
+        policy = load_verified(Path(config.policy), state, key)
+        primary, control_socket = config.worker == 0, Path(config.control_socket)
+        state.prepare()
+        if primary and control_socket == state.control_socket:
+            try:
+                stack.enter_context(locked(state.root / "serve.lock", wait=False))
+            except BlockingIOError:
+                raise EgressError(f"A proxy already runs on {state.root}. Stop it, or name another --state.") from None
+        listener = self._proxy_listener()
+        address = config.advertise or (_reachable(listener) if listener else "")
+        trace, shared = await stack.enter_async_context(open_store(state))
+        services = self.services = Services(state, policy, trace, shared, control_socket, address, key, primary)
+        stack.push_async_callback(services.fetcher.close)
+        services.stages += [kind(services) for kind in STAGES]
+        self._pipeline = Pipeline(services)
+        self._policies = Policies(self._pipeline)
+        await self._policies.start()
+        for stage in services.stages:
+            await stage.start()
+            stack.push_async_callback(stage.stop)
+        trace.listen(self._refusals)
+        self.front = Front(self._pipeline, self._addon(self._pipeline), _room_for_connections())
+        group = config.group or trace.head.writer
+        self._metrics = Metrics(services, lambda: self.front.connections, group, config.worker)
+        await (self._serve_control() if primary else self._in_background(self._metrics.publish()))
+        for job in (shared.follow(), self._policies.watch(), self._keep_house()):
+            await self._in_background(job)
+        self._workers = Workers(replace(config, group=group, listener_fd=listener.fileno() if listener else None))
+        stack.push_async_callback(self._workers.stop)
+        await self._workers.start()
+        self._supervisor = asyncio.create_task(self._workers.supervise())
+        if listener:
+            self.front.listen(listener)
+
+    def _proxy_listener(self) -> socket.socket | None:
+        if self.config.listener_fd is not None:
+            return socket.socket(fileno=self.config.listener_fd)
+        return self._listen(self.config.listen, "--listen") if self.config.listen else None
+
+    def _listen(self, address: Address, option: str) -> socket.socket:
+        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        try:
+            listener = socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=address[0] == "::")
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+            raise EgressError(
+                f"Cannot listen on {join_authority(*address)}: {reason}. Choose another address with {option}."
+            ) from None
+        self._stack.enter_context(listener)
+        self._stack.enter_context(own_ports.claim(self._state, *listener.getsockname()[:2]))
+        return listener
+
+    async def _serve_control(self) -> None:
+        config, services, enter = self.config, self.services, self._stack.enter_async_context
+        api = [*call_routes.routes(services, self._policies.refresh), *server.status_routes(services)]
+        api += self._metrics.routes()
+        local = server.application(api)
+        await enter(server.serving_unix(local, services.control_socket))
+        if config.control:
+            guard = server.bearer(server.control_token(self._state))
+            await self._serve_tcp("control", config.control, server.application(api, guard))
+        if config.metrics:
+            await self._serve_tcp("metrics", config.metrics, server.application(self._metrics.routes()))
+        if config.console:
+            from egressproxy.control.console import serve_console
+
+            self.urls["console"] = (await enter(serve_console(services, *config.console))).url
+
+    async def _serve_tcp(self, name: str, address: Address, app: Any) -> None:
+        listener = self._listen(address, f"--{name}")
+        self.urls[name] = f"http://{_reachable(listener)}"
+        await self._stack.enter_async_context(server.serving(app, listener))
+
+    async def _in_background(self, job: Coroutine[Any, Any, None]) -> None:
+        """A proxy that no longer follows its policy or its revocations must not go on serving."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled():
+                log.error("A background job failed, so the proxy stops", exc_info=task.exception())
+                self.stopping.set()
+
+        task = asyncio.create_task(job)
+        task.add_done_callback(ended)
+        self._stack.callback(task.cancel)
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self.front.sweep()
+            self._refusals.tick()
+            for ex in list(self.services.live):
+                self._pipeline.reconsider(ex)
+            if self.services.primary:
+                with suppress(StoreError):
+                    await self.services.calls.close_orphans()
+
+
+def _reachable(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return join_authority({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def _room_for_connections() -> int:
+    """Each has a client and an upstream descriptor."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 18 if hard == resource.RLIM_INFINITY else min(hard, 1 << 18)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return max(16, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS) // 2)
+
+
+def run(config: Config, ready: Callable[[Daemon], None]) -> None:
+    """Serve until a signal arrives. SIGTERM lets open requests finish; SIGINT does not wait."""
+    handler = logs.configure(as_json=config.json_logs, quiet=config.quiet)
+
+    async def serve() -> None:
+        daemon = Daemon(config)
+
+        def stop(patient: bool) -> None:
+            if not patient:
+                daemon.config = replace(config, drain=0)
+            daemon.stopping.set()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop, number == signal.SIGTERM)
+        async with daemon.running():
+            handler.redact = lambda text: daemon.services.trace.redactor.text(text)
+            # What is loaded by now lives for good, so collections need not walk it.
+            gc.freeze()
+            gc.set_threshold(5000)
+            ready(daemon)
+            await daemon.stopping.wait()
+
+    uvloop.run(serve())

@@ -1,0 +1,53 @@
+"""The extra processes of `serve --workers`. They share the listening socket and the store, and nothing else."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from egressproxy.engine.config import Config
+from egressproxy.engine.spawn import Child
+from egressproxy.errors import EgressError
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 30.0
+
+
+class Workers:
+    def __init__(self, config: Config) -> None:
+        self._configs = [
+            replace(config, worker=number, workers=1, console=None, control=None, metrics=None)
+            for number in range(1, config.workers)
+        ]
+        self._children: list[Child] = []
+
+    async def start(self) -> None:
+        self._children = [Child(config) for config in self._configs]
+        for child in self._children:
+            await asyncio.to_thread(child.wait_until_ready)
+
+    async def supervise(self) -> None:
+        pause = 0.25
+        while self._children:
+            await asyncio.sleep(pause)
+            for index, child in enumerate(self._children):
+                if (code := child.process.poll()) is None:
+                    continue
+                log.error("Worker %d (pid %d) ended with %d and is restarted.", index + 1, child.process.pid, code)
+                child.release()
+                try:
+                    self._children[index] = Child(self._configs[index])
+                    await asyncio.to_thread(self._children[index].wait_until_ready)
+                    pause = 0.25
+                except (EgressError, OSError) as error:
+                    log.error("Worker %d cannot start: %s", index + 1, error)
+                    pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def release(self) -> None:
+        for child in self._children:
+            child.release()
+
+    async def stop(self) -> None:
+        self.release()
+        for child in self._children:
+            await asyncio.to_thread(child.stop)

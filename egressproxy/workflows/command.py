@@ -1,0 +1,42 @@
+"""Running the user's command as if they had started it themselves."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from egressproxy.text import printable
+
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, *_FROM_THE_KEYBOARD)
+
+
+def run_command(argv: Sequence[str], env: Mapping[str, str]) -> int:
+    """Its exit code as a shell reports it: 128 + n for a signal, 127 if it is not found, 126 if it cannot run."""
+    try:
+        child = subprocess.Popen(argv, env=env, close_fds=False)
+    except OSError as error:
+        print(f"egressproxy: cannot run {printable(argv[0])}: {error.strerror}.", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+    def forward(number: int, frame: object) -> None:
+        # A terminal has sent these to the child already.
+        if number not in _FROM_THE_KEYBOARD or not _in_foreground():
+            child.send_signal(number)
+
+    before = {number: signal.signal(number, forward) for number in _FORWARDED}
+    try:
+        code = child.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return 128 - code if code < 0 else code
+
+
+def _in_foreground() -> bool:
+    for descriptor in (0, 1, 2):
+        with suppress(OSError):
+            return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False
