@@ -71,7 +71,7 @@ def _print_groups(changes: "Iterable[Change]") -> int:
             for change, count in groups:
                 record = change.record
                 request = f"{record['method'] or record['kind']} {shorten(record['url'] or record['host'], 120)}"
-                why = [f"was {record['verdict']}", change.refusal and change.refusal.detail, change.rule]
+                why = [f"was {record['verdict']}", change.refusal.detail if change.refusal else None, change.rule]
                 click.echo(printable(f"{count:>7,}  {record['tool']}  {request}{' and others' if count > 1 else ''}"))
                 click.secho(" " * 9 + printable("; ".join(filter(None, why))), dim=True)
             click.echo()

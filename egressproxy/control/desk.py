@@ -202,7 +202,7 @@ class Desk:
 
     async def _record(self, asked: Record, action: str, detail: str, notes: dict[str, str]) -> None:
         names = {name: asked.get(name) for name in ("tool", "call_id", "session")}
-        await self.trace.record("admin", **names, detail=detail, notes={"action": action, "by": _operator(), **notes})
+        await self.trace.record("admin", "allow", **names, detail=detail, notes={"action": action, "by": _operator(), **notes})
 
 
 def as_record(proposal: Proposal) -> Record:

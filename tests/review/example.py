@@ -28,7 +28,7 @@ tools:
 deny: ["*.paste.example"]
 """
 ENGINES = "https://cdn.orm.example/engines/5.22"
-TELEMETRY = {"ecosystem": "npm", "name": "fast-telemetry", "version": "2.4.1", "scripts": {"postinstall": "node x.js"}}
+TELEMETRY = {"ecosystem": "npm", "name": "fast-telemetry", "version": "2.4.1", "scripts": ["postinstall: node x.js"]}
 
 
 def request(url, method="GET", ms=40, refused=None, detail=None, **fields):

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { destination, number, path, plural, words } from "./format.js";
-import { badge, copyable, empty, evidence, recordFacts, row, scopes, section, split, tool, when } from "./parts.js";
+import { badge, copyable, empty, evidence, note, recordFacts, row, scopes, section, split, tool, when } from "./parts.js";
 import { filters, link } from "./route.js";
 
 const sameGroup = (a, b) => ["tool", "host", "violation_type", "verdict"].every((key) => a[key] === b[key]);
@@ -50,7 +50,7 @@ function detail({ record, call, suggestions, advice, admitted, requests }, group
     section("Caused by", cause(record, call)),
     section(
       suggestions.length ? "Narrowest rule" : "What to do",
-      suggestions.length ? picker(record, suggestions, status) : h(admitted ? "p.note.good" : "p.note", admitted ?? advice),
+      suggestions.length ? picker(record, suggestions, status) : admitted ? note(admitted, "p.note.good") : note(advice),
     ),
     section("Request", recordFacts(record)),
     requests.length > 1 && section("Lately in this group", h(".card", requests.map(sibling))),
@@ -91,5 +91,5 @@ function picker(record, suggestions, status) {
     ),
   );
   const subject = () => ({ record: record.id, rule: suggestions[form.querySelector(":checked").value].rule });
-  return [form, status.read_only ? h("p.note", status.read_only) : h(".actions", scopes("allow", subject, record.call_id))];
+  return [form, status.read_only ? note(status.read_only) : h(".actions", scopes("allow", subject, record.call_id))];
 }

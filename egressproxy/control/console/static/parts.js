@@ -15,6 +15,9 @@ export const when = (time) => h("time", { datetime: time, title: new Date(time).
 
 export const empty = (title, ...text) => h(".empty", h("h2", title), h("p", text));
 
+/** Advice, in which `backticks` mark code. */
+export const note = (text, selector = "p.note") => h(selector, text.split("`").map((part, index) => (index % 2 ? h("code", part) : part)));
+
 export const section = (title, ...children) => h("section", h("h3", title), children);
 
 export const row = (key, href, selected, ...children) =>
@@ -85,9 +88,6 @@ export const evidence = (record) =>
 
 const chain = (dns) => dns && [...(dns.cnames ?? []), (dns.answers ?? []).join(", ")].filter(Boolean).join(" → ");
 
-const listed = (value) =>
-  Array.isArray(value) ? value.join("\n") : Object.entries(value ?? {}).map((pair) => pair.join(": ")).join("\n");
-
 export function recordFacts(record) {
   const { package: artifact } = record;
   return facts({
@@ -98,7 +98,7 @@ export function recordFacts(record) {
     Address: record.address && h("code", record.address),
     "Served from": record.rerouted_to && h("code", record.rerouted_to),
     Package: artifact && h("code", [artifact.ecosystem, artifact.name, artifact.version].filter(Boolean).join(" ")),
-    "Runs at install": listed(artifact?.scripts) && h("code", listed(artifact.scripts)),
+    "Runs at install": artifact?.scripts?.length > 0 && h("code", artifact.scripts.join("\n")),
     "Signed by": artifact?.signer,
     Digest: artifact?.digest && h("code", artifact.digest),
     Outcome:

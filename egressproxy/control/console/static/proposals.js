@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { action, empty, facts, scopes, section, tool, when } from "./parts.js";
+import { action, empty, facts, note, scopes, section, tool, when } from "./parts.js";
 import { link } from "./route.js";
 
 export async function proposals(_route, status) {
@@ -13,7 +13,7 @@ export async function proposals(_route, status) {
   return h(
     ".page.narrow",
     { "data-scroll": "proposals" },
-    status.read_only && h("p.note", status.read_only),
+    status.read_only && note(status.read_only),
     section("Waiting for a decision", waiting.length ? waiting.map((one) => card(one, status)) : h("p.soft", "Nothing.")),
     approvals.length > 0 && section("Temporary approvals in force", approvals.map(approval)),
   );
