@@ -69,7 +69,7 @@ class Spool:
 
     def unsent(self, limit: int) -> tuple[list[dict[str, Any]], int]:
         """The next batches, of about `limit` bytes, and the place to give to `mark_sent` afterwards."""
-        batches, place, size = [], self._sent, self._size
+        batches, place, size = list[dict[str, Any]](), self._sent, self._size
         with self.path.open("rb") as file:
             file.seek(place)
             while place < min(size, self._sent + limit):

@@ -51,7 +51,7 @@ def render(selection: Selection, notary: Notary, checkpoints: Sequence[Path]) ->
     key, sink, files = notary.key, _Sink(), dict[str, Json]()
     with (
         tempfile.TemporaryFile("w+") as ids,
-        zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED) as archive,  # type: ignore[call-overload]
+        zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED) as archive,
     ):
 
         def add(name: str, pieces: Iterable[str]) -> Iterator[bytes]:

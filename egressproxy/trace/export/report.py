@@ -128,7 +128,8 @@ def render(selection: Selection) -> Iterator[str]:
         filters=selection.described,
         summary=summary,
         bars=summary.timeline.bars(),
-        groups=sorted(groups, key=lambda group: -group.count),
+        # A missing rule is the everyday refusal, so all other kinds come first.
+        groups=sorted(groups, key=lambda group: (group.example["violation_type"] == "not_allowed", -group.count)),
         destinations=heapq.nlargest(DESTINATIONS_SHOWN, summary.destinations.values(), key=lambda tally: tally.count),
         calls=calls,
         call_count=call_count,
