@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import subprocess
-
 import sysconfig
 import venv
 
@@ -42,6 +41,11 @@ def said(done):
     return " ".join(f"{done.stdout} {done.stderr}".split())
 
 
+def clients_words(done):
+    """What the client printed, without the summary that `run` adds or the frames that it wraps lines in."""
+    return " ".join(said(done).partition("egressproxy refused")[0].replace("│", "").split())
+
+
 class Project:
     def __init__(self, client, folder, registry):
         """`registry` is what the user's own configuration names."""
@@ -50,6 +54,9 @@ class Project:
         self.folder.mkdir(parents=True)
         self.home.mkdir()
         self.environment = {"PATH": os.environ["PATH"], "HOME": str(self.home), **_QUIET}
+
+    def use(self):
+        """Whatever makes an installed package's start-up code run."""
 
     def execute(self, run, *arguments):
         return run([str(part) for part in (*self.program(), *arguments)], self.folder, self.environment)
@@ -86,8 +93,16 @@ class NodeProject(Project):
 
     def install_locked(self, run):
         shutil.rmtree(self.folder / "node_modules", ignore_errors=True)
-        command = {"npm": ["ci"], "yarn4": ["install", "--immutable"]}.get(self.client, ["install", "--frozen-lockfile"])
+        command = {"npm": ["ci"], "yarn4": ["install", "--immutable"]}.get(
+            self.client, ["install", "--frozen-lockfile"]
+        )
         return self.execute(run, *command)
+
+    def start_over(self, registry):
+        """As a fresh checkout, by a user whose caches stay warm."""
+        shutil.rmtree(self.folder / "node_modules", ignore_errors=True)
+        shutil.rmtree(self.folder / ".yarn", ignore_errors=True)
+        self.lockfile.unlink(missing_ok=True)
 
     def installed(self, name):
         manifest = self.folder / "node_modules" / name / "package.json"
@@ -133,11 +148,18 @@ class PythonProject(Project):
         commands = {"pip": ["install", "--no-compile", "-r", self.lockfile], "uv": ["sync", "--locked"]}
         return self.execute(run, *commands.get(self.client, ["install"]))
 
+    def start_over(self, registry):
+        self._new_venv()
+        self.lockfile.unlink(missing_ok=True)
+        pyproject = self.folder / "pyproject.toml"
+        pyproject.write_text(pyproject.read_text().replace(self.registry, registry))
+        self.registry = registry
+
     def installed(self, name):
         found = next(self.venv.glob(f"lib/*/site-packages/{name.replace('-', '_')}-*.dist-info"), None)
         return found and found.stem.partition("-")[2]
 
-    def start_python(self):
+    def use(self):
         directly([self.venv / "bin/python", "-c", "pass"], self.folder, self.environment)
 
     def _new_venv(self):

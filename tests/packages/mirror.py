@@ -71,7 +71,9 @@ class Mirror:
         else:
             file = {"filename": artifact.filename, "url": link, "size": len(artifact.data)}
             file["hashes"] = {"sha256": hashlib.sha256(artifact.data).hexdigest()}
-            self._files[name][artifact.filename] = file | listed | ({} if age is None else {"upload-time": days_ago(age)})
+            self._files[name][artifact.filename] = (
+                file | listed | ({} if age is None else {"upload-time": days_ago(age)})
+            )
             page = {"meta": {"api-version": "1.1"}, "name": name, "files": list(self._files[name].values())}
             content_type = {"Content-Type": "application/vnd.pypi.simple.v1+json"}
             self.pages[f"/simple/{name}/"] = (200, content_type, json.dumps(page).encode())

@@ -7,11 +7,13 @@ import json
 import os
 import socket
 import subprocess
+import tarfile
 import time
 from datetime import UTC, datetime, timedelta
 
 import requests
 
+from tests.support.artifacts import Artifact
 from tests.support.tools import tool
 
 http = requests.Session()
@@ -25,6 +27,18 @@ def days_ago(days):
 def dist_of(artifact, url):
     integrity = "sha512-" + base64.b64encode(hashlib.sha512(artifact.data).digest()).decode()
     return {"tarball": url, "shasum": hashlib.sha1(artifact.data).hexdigest(), "integrity": integrity}
+
+
+def unpacked(path):
+    """A downloaded wheel or npm tarball, ready to publish."""
+    if path.suffix == ".whl":
+        return Artifact("pypi", *path.name.split("-")[:2], path.name, path.read_bytes())
+    with tarfile.open(path) as archive:
+        manifest = json.load(
+            archive.extractfile(next(m for m in archive if m.name.partition("/")[2] == "package.json"))
+        )
+    name, version = manifest["name"], manifest["version"]
+    return Artifact("npm", name, version, f"{name.rpartition('/')[2]}-{version}.tgz", path.read_bytes(), manifest)
 
 
 class Registry:

@@ -1,0 +1,9 @@
+import pytest
+
+from tests.packages.site import open_site
+
+
+@pytest.fixture(scope="module")
+def site(make_proxy):
+    with open_site(make_proxy) as opened:
+        yield opened
