@@ -38,7 +38,7 @@ def show_item(item: "Item") -> None:
     if findings:
         _rows("runs", item.runs or ["no code at install or start-up"], fg="yellow" if item.runs else None)
         _rows("fetches", item.remote, fg="yellow")
-        _rows("harmless", [f"{script.path}, a known start-up file" for script in findings.known])
+        _rows("harmless", [f"{script.trigger} ({script.path}) is known" for script in findings.known])
         _rows("agent files", findings.agent_files)
         if not item.judged:
             hosts = sorted({entry.spec.split("/")[2] for entry in findings.locked})

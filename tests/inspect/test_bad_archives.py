@@ -63,6 +63,7 @@ BAD_TAR = {
     "climbs out": tar_entry("package/a/../package.json"),
     "folder with content": with_field(FILE, 156, b"5"),
     "'package/a/' is a folder with content": tar_entry("package/a/", "text"),
+    "a folder to others": with_field(tar_entry("package/binding.gyp/"), 156, b"7"),
     "link with content": with_field(FILE, 156, b"2a"),
     "with a link target": with_field(FILE, 157, b"a"),
     "device": tar_entry("package/a", type=tarfile.FIFOTYPE),
@@ -80,6 +81,8 @@ BAD_TAR = {
     "sets 'type'": pax(type="Directory") + FILE,
     "header is corrupt": tar_entry("pax", "99 path=a\n", type=tarfile.XHDTYPE) + FILE,
     "without its entry": pax(path="package/b"),
+    "more than 128 folders deep": tar_entry("package/" + "a/" * 200 + "a"),
+    "more than 400,000 values": tar_entry("package/package.json", "[" + "{}," * 300_000 + "{}]"),
     "over 4,096 characters": tar_entry("package/" + "a" * 5000),
 }
 
@@ -209,6 +212,7 @@ BAD_ZIP = {
     "second name": written(io.BytesIO(), extra=b"up\x0a\x00\x01crc!b.pth"),
     "encrypted": patched(PLAIN, CENTRAL + 8, b"\1"),
     "other than deflate": zipped(METADATA, zipfile.ZIP_LZMA),
+    "over 50,000 lines": zipped({"demo-1.dist-info/METADATA": "A: b\r" * 60_000}),
     "NUL": PLAIN.replace(b"a.txt", b"a\0txt"),
     "climbs out": zipped({"demo/../a.pth": "", **METADATA}),
     "absolute": zipped({"/a.txt": "", **METADATA}),

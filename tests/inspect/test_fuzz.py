@@ -3,16 +3,23 @@
 Set FUZZ_ROUNDS for a longer run.
 """
 
+import base64
 import gzip
 import io
 import json
 import os
 import random
+import shutil
+import subprocess
 import tarfile
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
-from egressproxy.packages.inspect import Findings, Malformed
+import pytest
+
+from egressproxy.packages.inspect import Findings, Limits, Malformed, tar
+from egressproxy.packages.inspect.limits import Budget
 from tests.support.artifacts import NPM_TRIGGERS, PYPI_TRIGGERS, gzipped, npm_package, tar_entry, wheel
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1500"))
@@ -37,9 +44,9 @@ def mutate(rng, data):
     return bytes(data)
 
 
-def mutate_headers(rng, tar):
+def mutate_headers(rng, data):
     """Change the fields that readers act on and repair the checksum, which would otherwise stop nearly every case."""
-    blocks = [tar[start : start + 512] for start in range(0, len(tar), 512)]
+    blocks = [data[start : start + 512] for start in range(0, len(data), 512)]
     for _ in range(rng.choice([1, 2, 3])):
         index = rng.choice([index for index, block in enumerate(blocks) if block[257:261] == b"usta"] or [0])
         block, token = bytearray(blocks[index]), rng.choice(TOKENS)
@@ -125,3 +132,49 @@ def test_a_pth_file_never_hides_a_line_that_python_would_run(inspect):
         lines = [*io.StringIO(text, newline=None), *text.removeprefix("\ufeff").splitlines()]
         if any(line.startswith(("import ", "import\t")) for line in lines):
             assert inspect(wheel("demo", files={"a.pth": text})).runs_code
+
+
+LIST_WITH_NPM = """
+const tar = require(require.resolve("tar", { paths: [process.argv[1]] }));
+const listings = JSON.parse(require("fs").readFileSync(0)).map((data) => {
+  const files = [];
+  const parser = new (tar.Parser ?? tar.Parse)();
+  parser.on("entry", (entry) => {
+    if (/File$/.test(entry.type)) files.push([entry.path, entry.size]);
+    entry.resume();
+  });
+  parser.end(Buffer.from(data, "base64"));
+  return files;
+});
+console.log(JSON.stringify(listings));
+"""
+
+
+@pytest.mark.slow
+def test_npm_s_own_reader_sees_the_same_files_in_every_archive_that_is_accepted():
+    rng = random.Random(5)
+    hidden = tar_entry("package/package.json", "{}")
+    seed = b"".join(
+        [
+            tar_entry("package/a", hidden),
+            tar_entry("package/folder", type=tarfile.DIRTYPE),
+            tar_entry("package/" + "b" * 120, hidden),
+            tar_entry("package/" + "c" * 120, hidden, format=tarfile.GNU_FORMAT),
+            tar_entry("package/" + "d/" * 60 + "e", hidden, format=tarfile.USTAR_FORMAT),
+            tar_entry("package/link", type=tarfile.SYMTYPE, linkname="a"),
+        ]
+    )
+    ours = {}
+    for _ in range(ROUNDS * 2):
+        data = rng.choice([mutate, mutate_headers, mutate_headers])(rng, seed)
+        with suppress(Malformed):
+            entries = tar.entries(iter([data]), Budget(Limits(), len(data)))
+            ours[base64.b64encode(data).decode()] = [
+                (e.name, e.short_name, e.size) for e in entries if e.kind == "file"
+            ]
+    assert len(ours) > ROUNDS / 10
+    npm = Path(shutil.which("npm")).resolve().parent
+    theirs = subprocess.check_output(["node", "-e", LIST_WITH_NPM, npm], input=json.dumps(list(ours)), text=True)
+    for own, other in zip(ours.values(), json.loads(theirs), strict=True):
+        for (*names, own_size), (name, size) in zip(own, other, strict=True):
+            assert size == own_size and name in names

@@ -91,6 +91,19 @@ def test_an_empty_script_runs_nothing_and_leaves_the_gyp_build_in_place(inspect)
     assert lines(inspect(package).scripts) == ["binding.gyp: node-gyp rebuild"]
 
 
+def test_the_build_that_only_the_metadata_of_fsevents_claims_is_not_a_script(inspect):
+    def published(name, command="node-gyp rebuild", files=None):
+        return replace(npm_package(name, files=files), manifest={"name": name, "scripts": {"install": command}})
+
+    assert not inspect(published("fsevents")).runs_code
+    for other in published("demo"), published("fsevents", "run"), published("fsevents", files={"binding.gyp": "{}"}):
+        assert inspect(other).runs_code
+
+
+def test_a_folder_named_binding_gyp_starts_the_build_too(inspect):
+    assert inspect(from_entries(CLEAN, tar_entry("package/binding.gyp", type=tarfile.DIRTYPE))).runs_code
+
+
 def test_an_install_script_takes_the_place_of_the_gyp_build(inspect):
     package = npm_package("demo", manifest={"scripts": {"install": "prebuild"}}, files={"binding.gyp": "{}"})
     assert lines(inspect(package).scripts) == ["install: prebuild"]

@@ -47,7 +47,7 @@ class Findings:
     version: str | None = None
     scripts: tuple[Script, ...] = ()
     known: tuple[Script, ...] = ()
-    """Start-up files that run code but are known to be harmless."""
+    """Start-up files and scripts that are known to be harmless."""
     remote: tuple[RemoteDependency, ...] = ()
     locked: tuple[RemoteDependency, ...] = ()
     """Registry downloads named by `npm-shrinkwrap.json`. Whether they are remote depends on the policy's mirrors."""

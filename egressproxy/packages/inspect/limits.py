@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 MIB = 1 << 20
 GIB = 1 << 30
+MAX_DEPTH = 128
+# Parsing makes an object of each, so a small file of "[{},{},..." would cost twenty times its size.
+MAX_JSON_VALUES = 400_000
+MAX_HEADER_LINES = 50_000
 
 
 class Malformed(Exception):

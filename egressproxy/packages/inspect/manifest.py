@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from egressproxy.packages.inspect.limits import Malformed, quoted
+from egressproxy.packages.inspect.limits import MAX_JSON_VALUES, Malformed, quoted
 
 type Manifest = dict[str, Any]
 
@@ -31,6 +31,8 @@ def readings(content: bytes, path: str) -> list[Manifest]:
         repeated = repeated or len(found) != len(pairs)
         return found
 
+    if sum(map(content.count, b",[{")) > MAX_JSON_VALUES:
+        raise Malformed(f"{quoted(path)} has more than {MAX_JSON_VALUES:,} values")
     text = content.decode("utf-8-sig", "replace")
     try:
         # Numbers are never used, and a long one is slow to convert.

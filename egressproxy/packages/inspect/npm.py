@@ -18,6 +18,9 @@ _MANIFEST = "package.json"
 _GYP = "binding.gyp"
 _HOOKS = ".hooks"
 _DECISIVE = (_MANIFEST, _GYP, _HOOKS, shrinkwrap.PATH)
+# `npm publish` wrote this into the metadata for a binding.gyp that fsevents 2 leaves out of its tarball, and most build
+# tools depend on fsevents. It never runs: the gate takes install scripts out of the metadata that it serves.
+_STALE_SCRIPT = ("fsevents", "install", "node-gyp rebuild")
 
 
 @dataclass
@@ -36,7 +39,8 @@ def inspect_npm_metadata(version: dict[str, Any]) -> Findings:
     """Inspect one version of a package's registry document. npm runs a script that appears only there."""
     found = Collector(Limits())
     for event, command in manifest.scripts(version, manifest.INSTALL_EVENTS):
-        found.script(event, METADATA, command)
+        is_stale = (version.get("name"), event, command) == _STALE_SCRIPT
+        found.script(event, METADATA, command, group="known" if is_stale else "scripts")
     for name, spec in manifest.foreign_dependencies(version):
         found.dependency(name, spec, METADATA)
     return found.findings("npm", version.get("name"), version.get("version"), bundles=manifest.declares_bundle(version))
@@ -87,6 +91,8 @@ class _Tarball:
         has_modules = False
         for entry, paths in self._entries():
             self._check_links(entry, paths)
+            if (_GYP,) in paths:  # yarn asks only whether it exists, so a folder will do
+                self._folder(()).has_gyp = True
             if entry.kind != "file":
                 continue
             if is_agent_file(parts := split(entry.name)):

@@ -2,7 +2,7 @@
 
 import unicodedata
 
-from egressproxy.packages.inspect.limits import Malformed, quoted
+from egressproxy.packages.inspect.limits import MAX_DEPTH, Malformed, quoted
 
 type Parts = tuple[str, ...]
 
@@ -28,7 +28,10 @@ _AGENT_PAIRS = frozenset(
 
 
 def split(name: str) -> Parts:
-    parts = tuple(part for part in name.replace("\\", "/").split("/") if part not in ("", "."))
+    steps = name.replace("\\", "/").split("/", MAX_DEPTH)
+    if len(steps) > MAX_DEPTH:
+        raise Malformed(f"the entry {quoted(name)} is more than {MAX_DEPTH} folders deep")
+    parts = tuple(step for step in steps if step not in ("", "."))
     if ".." in parts:
         raise Malformed(f"the entry {quoted(name)} climbs out of its folder")
     return parts

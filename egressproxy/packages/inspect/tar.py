@@ -190,6 +190,8 @@ def _entry(
     name = _text(extended[b"path"]) if b"path" in extended else short_name
     kind = _KINDS.get(block[156:157])
     if kind == "file" and (name.endswith(("/", "\\")) or (short_name.endswith("/") and len(short_name) < 99)):
+        if block[156:157] == b"7":
+            raise Malformed(f"{quoted(name)} is a file to some clients and a folder to others")
         kind = "folder"
     if not name or len(name) > budget.limits.max_name_bytes:
         raise Malformed(f"the name {quoted(name)} is empty or over {budget.limits.max_name_bytes:,} characters")

@@ -8,11 +8,12 @@ from packaging.utils import canonicalize_name
 
 from egressproxy.packages.inspect import known_pth
 from egressproxy.packages.inspect.findings import Collector, Findings
-from egressproxy.packages.inspect.limits import Budget, Limits, Malformed, quoted
+from egressproxy.packages.inspect.limits import MAX_HEADER_LINES, Budget, Limits, Malformed, quoted
 from egressproxy.packages.inspect.paths import Parts, fold, inside, is_agent_file, split
 from egressproxy.packages.inspect.zip import Archive, Member
 
 _MAX_PTH_BYTES = 256 * 1024
+_OTHER_BREAKS = re.compile("[\v\f\x1c-\x1e\x85\u2028\u2029]")
 _HOOK_MODULES = ("sitecustomize", "usercustomize")
 _NATIVE = (".so", ".pyd")
 _IMPORTABLE = (".py", ".pyc", ".pyw", *_NATIVE)
@@ -36,7 +37,10 @@ def inspect_wheel_metadata(content: bytes) -> Findings:
 
 def read_metadata(content: bytes, path: str, found: Collector) -> tuple[str | None, str | None]:
     """Collect the direct references of a METADATA or PKG-INFO file, and give its name and version."""
-    headers = HeaderParser().parsestr(_header_block(content).decode("utf-8-sig", "replace"))
+    block = _header_block(content)
+    if max(map(block.count, b"\r\n")) > MAX_HEADER_LINES:
+        raise Malformed(f"the headers of {quoted(path)} are over {MAX_HEADER_LINES:,} lines")
+    headers = HeaderParser().parsestr(block.decode("utf-8-sig", "replace"))
     for value in headers.get_all("Requires-Dist", []):
         requirement = " ".join(str(value).split())
         if _DIRECT_REFERENCE.match(requirement):
@@ -118,12 +122,10 @@ class _Wheel:
         # code to one of them, so the finer split is used, and a file that the two split differently is never known.
         lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
         imports = [line for line in lines if trigger == ".start" or line.lstrip().startswith(("import ", "import\t"))]
-        for line in set(lines).difference(imports):
+        for line in sorted(set(lines).difference(imports)):
             self._add_to_path(line.rstrip(), member.name)
         if imports:
-            plain = trigger == ".pth" and text.splitlines() == re.split(
-                r"\r\n?|\n", text.removesuffix("\n").removesuffix("\r")
-            )
+            plain = trigger == ".pth" and not _OTHER_BREAKS.search(text)
             group = "known" if plain and self._is_harmless(imports, member.name) else "scripts"
             self._found.script(trigger, member.name, "\n".join(imports), group=group)
 
