@@ -8,8 +8,11 @@ from pathlib import Path
 
 import platformdirs
 
+from egressproxy.client import Client
+from egressproxy.policy.load import load
 from egressproxy.policy.model import Policy
 from egressproxy.policy.sections.isolate import expand
+from egressproxy.policy.signature import signature_path
 from egressproxy.sandbox import handover, host, launcher, project
 from egressproxy.sandbox.handover import Claim
 from egressproxy.sandbox.layout import Request
@@ -20,6 +23,16 @@ from egressproxy.text import printable
 def require() -> None:
     """Refuse early where isolation is plainly impossible. What only an attempt can show is refused at the launch."""
     host.find_tools()
+
+
+def policy_in_force(client: Client) -> Policy:
+    """The proxy's policy. A file on disk that the proxy has turned down must not decide what a sandbox shows."""
+    status = client.status()
+    policy = load(Path(status["policy"]))
+    if policy.digest != status["policy_digest"]:
+        reason = status["policy_error"] or "It has changed just now; try again."
+        raise host.CannotIsolate(f"{policy.path} is not the policy that the proxy enforces. {reason}")
+    return policy
 
 
 def run_call(
@@ -74,12 +87,19 @@ def _request(state: State, policy: Policy, argv: Sequence[str], env: Mapping[str
     def paths(entries: Sequence[str]) -> list[Path]:
         return expand(entries, project=project.find_project(cwd, home.resolve()) or cwd, home=home, env=os.environ)
 
+    held = list(_held_secrets(policy))
+    # A variable that the call has changed holds a placeholder, and stays.
+    withheld = {name for name in held if isinstance(name, str) and env.get(name) == os.environ.get(name)}
     return Request(
         command=argv[0],
-        env=env,
+        env={name: value for name, value in env.items() if name not in withheld},
         cwd=cwd,
         home=home,
-        secret=[*_keys(policy), platformdirs.user_state_path("egressproxy"), state.root],
+        secret=[
+            *(file for file in held if isinstance(file, Path)),
+            platformdirs.user_state_path("egressproxy"),
+            state.root,
+        ],
         trusted=list(_trusted(policy)),
         client_files=state.public,
         client_caches=state.client_caches,
@@ -91,11 +111,19 @@ def _request(state: State, policy: Policy, argv: Sequence[str], env: Mapping[str
 
 
 def _trusted(policy: Policy) -> Iterator[Path]:
-    """Every file that decides what the proxy allows."""
-    yield from (policy.path, *policy.sources.paths.values(), default_policy())
+    """Every file that decides what the proxy allows, or vouches for what it did."""
+    yield from (policy.path, *policy.sources.paths.values())
+    if isinstance(policy.packages.attestations, Path):
+        yield policy.packages.attestations
+    others = (signature_path(policy.path), policy.trace.checkpoints.file, default_policy())
+    yield from (path for path in others if path and os.path.exists(path))
 
 
-def _keys(policy: Policy) -> Iterator[Path]:
-    """Every secret that the policy keeps outside the state folder."""
-    if policy.tls.ca_key:
-        yield policy.tls.ca_key
+def _held_secrets(policy: Policy) -> Iterator[Path | str | None]:
+    """The file, or the name of the variable, of each secret that the proxy uses and a call must never read."""
+    yield from (policy.tls.ca_key, policy.trace.key, "EGRESSPROXY_STORE")
+    yield policy.upstream_proxy.login_variable if policy.upstream_proxy else None
+    yield from (secret.file or secret.env for secret in policy.secrets.inject)
+    yield from (login.file or login.env for mirror in policy.packages.mirrors if (login := mirror.credentials))
+    for hook in (policy.trace.checkpoints.webhook, *(alert.webhook for alert in policy.alerts.targets)):
+        yield from (hook.url_file, hook.authorization_file, hook.secret_file) if hook else ()

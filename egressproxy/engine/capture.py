@@ -1,0 +1,95 @@
+"""Serves the listening sockets of sandboxes. Which socket accepted a connection is the proof of its tool."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import struct
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from egressproxy.calls.identity import Arrival
+from egressproxy.engine.capture_dns import NameServer, accept, readable
+from egressproxy.engine.front import Front
+from egressproxy.pipeline.services import Services
+from egressproxy.sandbox import handover
+from egressproxy.sandbox.handover import Claim
+from egressproxy.sandbox.names import AddressBook
+
+log = logging.getLogger(__name__)
+
+_SO_ORIGINAL_DST = 80
+
+
+@contextlib.asynccontextmanager
+async def capturing(services: Services, front: Front) -> AsyncIterator[None]:
+    if sys.platform != "linux":
+        yield
+        return
+    path = handover.socket_path(services.control_socket)
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as listener:
+        with handover.short_name(path) as name:
+            listener.bind(name)
+        listener.listen(128)
+        task = asyncio.create_task(_serve_launchers(listener, services, front))
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+            task.cancel()
+            await asyncio.wait([task])
+
+
+async def _serve_launchers(listener: socket.socket, services: Services, front: Front) -> None:
+    async with asyncio.TaskGroup() as group:
+        while True:
+            group.create_task(_serve_launcher(await accept(listener), services, front))
+
+
+async def _serve_launcher(launcher: socket.socket, services: Services, front: Front) -> None:
+    with launcher, contextlib.ExitStack() as stack:
+        try:
+            await readable(launcher)
+            message, descriptors, _, _ = socket.recv_fds(launcher, handover.MAX_MESSAGE, handover.LISTENERS)
+            listeners = [stack.enter_context(socket.socket(fileno=descriptor)) for descriptor in descriptors]
+            claim = Claim.decode(message)
+            for listener in listeners:
+                listener.setblocking(False)
+            proxy, captured, dns_udp, dns_tcp = listeners
+            launcher.send(handover.ACCEPTED)
+        except (OSError, ValueError) as error:
+            with contextlib.suppress(OSError):
+                launcher.send(str(error).encode())
+            return
+        arrival, names = Arrival(claim.tool, claim.session, claim.call_id), NameServer(services, claim)
+        try:
+            async with asyncio.TaskGroup() as group:
+                jobs = [
+                    group.create_task(_serve_proxy(proxy, arrival, front)),
+                    group.create_task(_serve_captured(captured, arrival, front, names.book)),
+                    group.create_task(names.serve_udp(dns_udp)),
+                    group.create_task(names.serve_tcp(dns_tcp)),
+                ]
+                await readable(launcher)  # it sends nothing more, so it has closed
+                for job in jobs:
+                    job.cancel()
+        except Exception:
+            log.exception("Serving a sandbox of tool %s failed, so it has no network", claim.tool)
+
+
+async def _serve_proxy(listener: socket.socket, arrival: Arrival, front: Front) -> None:
+    while True:
+        front.accept(await accept(listener), arrival)
+
+
+async def _serve_captured(listener: socket.socket, arrival: Arrival, front: Front, book: AddressBook) -> None:
+    while True:
+        sock = await accept(listener)
+        try:
+            port, address = struct.unpack("!2xH4s8x", sock.getsockopt(socket.SOL_IP, _SO_ORIGINAL_DST, 16))
+        except OSError:  # reset before we came to it
+            sock.close()
+        else:
+            front.accept(sock, replace(arrival, target=(book.host(socket.inet_ntoa(address)), port)))

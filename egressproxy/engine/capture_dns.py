@@ -1,0 +1,157 @@
+"""The DNS server of one sandbox. Every question is recorded before it is answered, and none is forwarded."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from typing import Any
+
+from egressproxy.calls.approvals import Approvals
+from egressproxy.calls.proposals import DESK_HOST
+from egressproxy.errors import StoreError
+from egressproxy.pipeline.services import Services
+from egressproxy.policy.decide import Decision, decide_host
+from egressproxy.policy.model import Policy
+from egressproxy.policy.names import BadName, canonical_host, is_address
+from egressproxy.refusal import Refusal, Violation
+from egressproxy.sandbox.handover import Claim
+from egressproxy.sandbox.names import AddressBook, Question
+
+log = logging.getLogger(__name__)
+
+# Questions in progress on each transport. More wait in the kernel's queue, which is bounded.
+_AT_ONCE = 16
+_IDLE_SECONDS = 10
+
+
+class NameServer:
+    def __init__(self, services: Services, claim: Claim) -> None:
+        self._services, self._claim = services, claim
+        self.book = AddressBook()
+
+    async def serve_udp(self, sock: socket.socket) -> None:
+        slots = asyncio.Semaphore(_AT_ONCE)
+
+        async def reply(wire: bytes, client: tuple[str, int]) -> None:
+            try:
+                if answer := await self._answer(wire):
+                    with contextlib.suppress(OSError):
+                        sock.sendto(answer, client)
+            finally:
+                slots.release()
+
+        async with asyncio.TaskGroup() as group:
+            while await slots.acquire():
+                await readable(sock)
+                try:
+                    group.create_task(reply(*sock.recvfrom(4096)))
+                except OSError:
+                    slots.release()
+
+    async def serve_tcp(self, listener: socket.socket) -> None:
+        slots = asyncio.Semaphore(_AT_ONCE)
+        async with asyncio.TaskGroup() as group:
+            while await slots.acquire():
+                group.create_task(self._converse(await accept(listener))).add_done_callback(lambda _: slots.release())
+
+    async def _converse(self, sock: socket.socket) -> None:
+        with contextlib.suppress(OSError, asyncio.IncompleteReadError):
+            reader, writer = await asyncio.open_connection(sock=sock)
+            with contextlib.closing(writer):
+                while True:
+                    async with asyncio.timeout(_IDLE_SECONDS):
+                        await writer.drain()
+                        wire = await reader.readexactly(int.from_bytes(await reader.readexactly(2)))
+                    if not (answer := await self._answer(wire)):
+                        return
+                    writer.write(len(answer).to_bytes(2) + answer)
+
+    async def _answer(self, wire: bytes) -> bytes | None:
+        if (question := Question.parse(wire)) is None:
+            return None
+        try:
+            return await self._judge_and_record(question)
+        except Exception as error:
+            if not isinstance(error, StoreError):  # which the trace reports itself
+                log.exception("A DNS question from a sandbox could not be judged, and is refused")
+            return question.failure()
+
+    async def _judge_and_record(self, question: Question) -> bytes:
+        policy, name = self._services.policy, question.name
+        local = name == "localhost" or name.endswith(".localhost")
+        decision = Decision() if local else await self._decide(policy, name)
+        refusal = decision.refusal
+        blocked = refusal is not None and not (policy.audit and refusal.relaxable)
+        address = None
+        if question.wants_address and not blocked:
+            address = "127.0.0.1" if local else self.book.address(name)
+        await self._services.trace.record(
+            "dns",
+            "block" if blocked else "would_block" if refusal else "allow",
+            **self._who(),
+            method=question.type,
+            host=name,
+            violation_type=refusal and refusal.violation.value,
+            detail=refusal and refusal.detail,
+            rule=decision.where,
+            policy_digest=policy.digest,
+        )
+        return question.no_such_name() if blocked else question.answer(address)
+
+    async def _decide(self, policy: Policy, name: str) -> Decision:
+        """Could any request to this name be allowed? The connection that follows is judged in full."""
+        try:
+            if is_address(canonical_host(name)):
+                raise BadName(f"{name!r} is an address, not a host name")
+        except BadName as error:
+            return Decision(refusal=Refusal(Violation.NOT_ALLOWED, str(error), firm=True))
+        decision = decide_host(policy, self._claim.tool, name)
+        unlisted = decision.refusal and decision.refusal.violation is Violation.NOT_ALLOWED
+        return Decision() if unlisted and await self._granted(policy, name) else decision
+
+    async def _granted(self, policy: Policy, name: str) -> bool:
+        """The ways to reach a name without a rule: the proxy's own desk, a package mirror, an approval."""
+        tool, shared, key = self._claim.tool, self._services.shared, self._services.policy_key
+        entry = policy.tools.find(tool)
+        mirrors = policy.packages.mirrors if entry and entry.packages else ()
+        if name == DESK_HOST or any(place.host.matches(name) for mirror in mirrors for place in mirror.places):
+            return True
+        await shared.sync()
+        approvals = Approvals(shared, [key] if key else []).all()
+        return any(one.tool == tool and one.rule and one.spec.rule.host.matches(name) for one in approvals)
+
+    def _who(self) -> dict[str, Any]:
+        claim = self._claim
+        who: dict[str, Any] = {"tool": claim.tool, "session": claim.session, "isolated": True}
+        if claim.call_id:
+            return who | {"call_id": claim.call_id, "attribution": "namespace"}
+        entries = self._services.calls.open_calls(session=claim.session)
+        calls = sorted(
+            {entry["call_id"] for _, entry in entries if entry["tool"] == claim.tool and not entry["standing"]}
+        )
+        if len(calls) == 1:
+            return who | {"call_id": calls[0], "attribution": "window"}
+        return who | {"candidates": calls or None}
+
+
+async def readable(sock: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(sock.fileno())
+
+
+async def accept(listener: socket.socket) -> socket.socket:
+    while True:
+        await readable(listener)
+        try:
+            sock, _ = listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            continue
+        except OSError:  # out of descriptors; the connection waits in the backlog
+            await asyncio.sleep(0.1)
+        else:
+            sock.setblocking(False)
+            return sock
