@@ -26,8 +26,8 @@ class Setup:
     args: tuple[str, ...] = ()
     isolated: bool = False
     root: Path = Path("/")
-    # The variables that the agent's own credential comes with.
-    proxy_env: Mapping[str, str] = field(default_factory=dict)
+    # The variables of a shell call, with a token that is good for nothing.
+    shell_env: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def home(self) -> Path:
@@ -59,8 +59,11 @@ class Spawn:
 
     role: Role
     argv: tuple[str, ...]
-    server: str = ""
+    # A server's tool.
+    tool: str = ""
     call_id: str | None = None
+    # Known to be typed by the user, which no hook announces.
+    by_user: bool = False
 
 
 class Adapter(ABC):

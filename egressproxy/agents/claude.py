@@ -12,7 +12,7 @@ from typing import Any
 
 from egressproxy.agents import scripts
 from egressproxy.agents.adapter import Adapter, Plan, Role, Setup, Spawn, with_hooks
-from egressproxy.agents.model import UNKNOWN_SERVER
+from egressproxy.agents.model import UNKNOWN_SERVER, mcp_tool
 from egressproxy.agents.servers import Server, declared, identify
 from egressproxy.agents.settings import (
     Layer,
@@ -119,7 +119,7 @@ class Claude(Adapter):
             server = None
         if server is None and "CLAUDE_PID" in request.env:
             return Spawn(Role.HOOK, ("/bin/sh", "-c", script))
-        return Spawn(Role.SERVER, ("/bin/sh", "-c", f"exec {script}"), server or UNKNOWN_SERVER)
+        return Spawn(Role.SERVER, ("/bin/sh", "-c", f"exec {script}"), mcp_tool(server or UNKNOWN_SERVER))
 
     def runs(self, script: str, command: str) -> bool:
         quoted = command.replace("'", "'\"'\"'")

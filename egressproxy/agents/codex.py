@@ -15,6 +15,7 @@ import tomlkit
 
 from egressproxy.agents import scripts
 from egressproxy.agents.adapter import Adapter, Plan, Role, Setup, Spawn
+from egressproxy.agents.model import mcp_tool
 from egressproxy.agents.servers import Server, declared
 from egressproxy.agents.settings import (
     Layer,
@@ -33,7 +34,6 @@ _FLAG_LAYER = "/<session-flags>/config.toml"
 _UNCONFINED = "danger-full-access"
 _STARTUP = ("BASH_ENV", "ZDOTDIR")
 _NO_SESSION = ("login", "logout", "mcp", "plugin", "features", "completion", "doctor", "help")
-_TOKEN = re.compile(r"://call:[^@]+@")
 _FLAGS = {
     "--remote": "runs the session in another process",
     "--cloud": "runs the session on another machine",
@@ -108,8 +108,8 @@ class Codex(Adapter):
         ours["hooks.state"] = state
         # Codex puts these back after its snapshot of the login shell, with the values that the wrapper gave them.
         # A command that dodged the wrapper is left with a credential that the proxy refuses.
-        kept = {name: _TOKEN.sub("://call:none@", value) for name, value in setup.proxy_env.items()}
-        ours |= {f"shell_environment_policy.set.{name}": value for name, value in (kept | startup).items()}
+        kept = {**setup.shell_env, **startup}
+        ours |= {f"shell_environment_policy.set.{name}": value for name, value in kept.items()}
         if setup.isolated:
             ours["sandbox_mode"] = _UNCONFINED
         theirs, args = take_option(setup.args, "-c", "--config")
@@ -122,12 +122,10 @@ class Codex(Adapter):
         return plan
 
     def classify(self, request: WrapRequest, servers: Sequence[Server]) -> Spawn:
-        if request.kind == "mcp":
-            return Spawn(Role.SERVER, request.words[1:], request.words[0])
         call_id = request.env.get("CODEX_TOOL_CALL_ID")
         # Without an id it is a hook, or the snapshot of the login shell; only a command the user typed has a thread.
         role = Role.SHELL if call_id or "CODEX_THREAD_ID" in request.env else Role.HOOK
-        return Spawn(role, request.words, call_id=call_id)
+        return Spawn(role, request.words, call_id=call_id, by_user=not call_id)
 
     def _wrap_servers(self, setup: Setup, wrapper: Path, plan: Plan) -> dict[str, Any]:
         layers, untrusted = self._layers(setup)
@@ -141,7 +139,7 @@ class Codex(Adapter):
             result = merged(result, layer.table("mcp_servers") if layer.source == "-c" else {})
         for server in plan.servers:
             if server.argv:
-                wrapped = {"command": str(wrapper), "args": [server.name, *server.argv]}
+                wrapped = {"command": str(wrapper), "args": [mcp_tool(server.name), *server.argv]}
                 result = merged(result, {server.name: wrapped})
         for layer in untrusted:
             for server in declared(layer.table("mcp_servers")):
@@ -160,7 +158,7 @@ class Codex(Adapter):
         layers = [read_layer(path) for path in (setup.root / "etc/codex/config.toml", user, *profiles)]
         flags = list(_flag_layers(setup.args))
         cwd = (setup.cwd / [".", *take_option(setup.args, "-C", "--cd")[0]][-1]).resolve()
-        folders, untrusted = project_folders(cwd), []
+        folders, untrusted = project_folders(cwd), list[Layer]()
         for folder in folders:
             levels = (winner([*layers, *flags], "projects", str(f), "trust_level")[0] for f in (folder, folders[0]))
             trusted = next(filter(None, levels), None) == "trusted" or "--trust" in options(setup.args)

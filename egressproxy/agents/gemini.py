@@ -13,7 +13,7 @@ from typing import Any
 
 from egressproxy.agents import gemini_home, scripts
 from egressproxy.agents.adapter import Adapter, Plan, Role, Setup, Spawn, with_hooks
-from egressproxy.agents.model import UNKNOWN_SERVER
+from egressproxy.agents.model import UNKNOWN_SERVER, mcp_tool
 from egressproxy.agents.servers import Server, declared, identify
 from egressproxy.agents.settings import Layer, merged, options, read_layer, winner
 from egressproxy.agents.wire import WrapRequest
@@ -93,7 +93,7 @@ class Gemini(Adapter):
 
         # Gemini CLI skips its system settings in a user namespace, where they no longer look root-owned.
         managed = self.installed(setup, managed=True) and not setup.isolated
-        wrapped = {s.name: {"command": str(wrapper), "args": [s.name, *s.argv]} for s in own if s.argv}
+        wrapped = {s.name: {"command": str(wrapper), "args": [mcp_tool(s.name), *s.argv]} for s in own if s.argv}
         settings = with_hooks(user.data, {} if managed else self.hooks(hook))
         settings = merged(settings, {"mcpServers": wrapped} if wrapped else {})
         plan = Plan(list(setup.args), {"PATH": f"{folder / 'bin'}:{path}"}, own + foreign)
@@ -108,13 +108,11 @@ class Gemini(Adapter):
 
     def classify(self, request: WrapRequest, servers: Sequence[Server]) -> Spawn:
         argv = request.words
-        if request.kind == "mcp":
-            return Spawn(Role.SERVER, argv[1:], argv[0])
         if "GEMINI_CLI_IN_SHELL" in request.env:
             return Spawn(Role.SHELL, argv)
         if "GEMINI_PROJECT_DIR" in request.env:
             return Spawn(Role.HOOK, argv)
-        return Spawn(Role.SERVER, argv, identify(servers, argv) or UNKNOWN_SERVER)
+        return Spawn(Role.SERVER, argv, mcp_tool(identify(servers, argv) or UNKNOWN_SERVER))
 
     def runs(self, script: str, command: str) -> bool:
         body = script.partition("EXIT\n")[2].rpartition("\n)\n")[0] or script.partition("dotglob; ")[2]

@@ -10,17 +10,29 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from egressproxy.agents.model import Event
+from egressproxy.calls.registry import Call
+from egressproxy.text import timestamp
 
 # How long after its call has closed a background command may still start.
 _LATE_START_SECONDS = 30
 _MOST_CALLS = 512
 
 
+def local_id() -> str:
+    """For a call that its agent gave no id. The prefix tells a reader of the trace so."""
+    return f"local-{os.urandom(6).hex()}"
+
+
 @dataclass(eq=False)
 class ToolCall:
     id: str
     event: Event
+    opened: str = field(default_factory=timestamp)
+    # None for a tool that makes no connection.
+    credential: Call | None = None
     closed_at: float | None = None
+    # Until the checks have passed it, a call opens no window and no shell can claim it.
+    admitted: bool = False
     started: bool = False
 
 
@@ -29,8 +41,7 @@ class Ledger:
     calls: dict[str, ToolCall] = field(default_factory=dict)
 
     def open(self, event: Event) -> ToolCall:
-        """Where the agent gives no id, the one made up here says so."""
-        call = ToolCall(event.call_id or f"local-{os.urandom(6).hex()}", event)
+        call = ToolCall(event.call_id or local_id(), event)
         self.calls[call.id] = call
         return call
 
@@ -62,9 +73,10 @@ class Ledger:
         now = time.monotonic()
         if call_id:
             found = [self.calls[call_id]] if call_id in self.calls else []
-            candidates = [call_id]
+            candidates = []
         else:
-            waiting = [c for c in self.calls.values() if c.event.command and not c.started and _still_matters(c, now)]
+            waiting = [c for c in self.calls.values() if c.admitted and not c.started and _still_matters(c, now)]
+            waiting = [call for call in waiting if call.event.command]
             found = [call for call in waiting if runs(call.event.command or "")]
             candidates = [call.id for call in found or waiting]
         if len(found) != 1:
@@ -76,4 +88,4 @@ class Ledger:
 def _still_matters(call: ToolCall, now: float) -> bool:
     if call.closed_at is None:
         return True
-    return call.event.background and not call.started and now - call.closed_at < _LATE_START_SECONDS
+    return call.event.background and call.admitted and not call.started and now - call.closed_at < _LATE_START_SECONDS

@@ -13,7 +13,7 @@ _ANY_VARIABLE = re.compile(r"\$\{[^}]*\}|\$\w+")
 
 @dataclass(frozen=True)
 class Server:
-    """A local server has `argv`, a remote one `url`. Both are as written, so that no secret is expanded into them."""
+    """A local server has `argv`, a remote one `url`. Variables in them are as written."""
 
     name: str
     argv: tuple[str, ...] = ()

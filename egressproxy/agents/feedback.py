@@ -1,0 +1,36 @@
+"""What a model is told about refusals. Like the refusals themselves, it never says how to admit a request."""
+
+from collections.abc import Iterable
+
+from egressproxy.refusal import Refusal, Violation
+from egressproxy.text import printable, shorten
+from egressproxy.trace.record import Record
+
+_MOST_LINES = 8
+
+
+def describe(refusal: Refusal) -> str:
+    return f"{refusal.title}: {printable(refusal.detail)} ({refusal.violation}). {refusal.remediation}"
+
+
+def concerns(record: Record, call_id: str) -> bool:
+    """A background job's refusals come after its own call has ended, so they go with whichever call ends next."""
+    if record["kind"] == "guard" or record["verdict"] != "block":
+        return False
+    return bool(record["call_id"] == call_id or call_id in (record["candidates"] or ()) or record["after_close"])
+
+
+def report(records: Iterable[Record], call_id: str) -> str:
+    lines: dict[str, None] = {}
+    for record in records:
+        detail = shorten(record["detail"] or "", 400)
+        refusal = Refusal(Violation(record["violation_type"]), detail, remediation=record.get("remediation") or "")
+        if record["call_id"] is None:
+            whose = " (from this call or one beside it)"
+        else:
+            whose = "" if record["call_id"] == call_id else " (from an earlier background job)"
+        lines[f"- {record['host'] or 'a request'}{whose}. {describe(refusal)}"] = None
+    if not lines:
+        return ""
+    more = [f"- and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
+    return "\n".join(["The network proxy (egressproxy) refused:", *list(lines)[:_MOST_LINES], *more])

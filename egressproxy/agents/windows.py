@@ -1,0 +1,100 @@
+"""Which call is behind a request whose credential names none: one from the agent's own process, or an MCP server's.
+
+Only a URL can change the tool, and so the rules. Timing alone names a call at most, and never when two are open.
+"""
+
+import posixpath
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from typing import Any
+from urllib.parse import unquote
+
+from egressproxy.agents.model import AGENT_TOOL, FETCH_TOOL, mcp_tool
+from egressproxy.agents.servers import Server
+from egressproxy.policy.names import BadName, Target
+
+SPACE = "windows"
+"""In the shared map, by session or by a lone server's credential: open `calls` (id, tool, urls) and `remotes`."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    tool: str
+    label: str
+    calls: tuple[str, ...]
+
+
+def url_key(target: Target) -> str:
+    """The same for every spelling that a client makes of one URL, and a hash, since a URL may hold a secret."""
+    path, _, query = target.path.partition("#")[0].partition("?")
+    path = posixpath.normpath(unquote(path) or "/").rstrip("/")
+    return sha256(f"{_origin(target)}{path}?{unquote(query)}".encode(errors="replace")).hexdigest()[:32]
+
+
+def remotes(servers: Iterable[Server]) -> list[tuple[str, str, str]]:
+    found = ((_target(server.url), mcp_tool(server.name)) for server in servers if server.url)
+    return [(_origin(target), _path_key(target), tool) for target, tool in found if target]
+
+
+def fetch_keys(urls: Iterable[str]) -> list[str]:
+    """What an agent may ask for when it is told to fetch these."""
+    keys = []
+    for url in urls:
+        if (target := _target(url)) is None:
+            continue
+        keys.append(url_key(target))
+        if (target.scheme, target.port) == ("http", 80):
+            keys.append(url_key(replace(target, scheme="https", port=443)))
+        elif target.scheme == "http":
+            keys.append(url_key(replace(target, scheme="https")))
+        if target.host == "github.com" and "/blob/" in target.path:
+            # Gemini CLI fetches the raw file in place of its page.
+            raw = replace(target, host="raw.githubusercontent.com", path=target.path.replace("/blob/", "/", 1))
+            keys.append(url_key(raw))
+    return keys
+
+
+def attribute(
+    view: Mapping[str, Any],
+    tool: str,
+    target: Target,
+    method: str,
+    led_here: Collection[str],
+    agent_may: Callable[[], bool],
+) -> Finding | None:
+    """`led_here` names the calls that were redirected to this URL. `agent_may` says whether the agent's rules allow it."""
+    if tool == AGENT_TOOL:
+        key = url_key(target)
+        fetches = tuple(call["id"] for call in view["calls"] if key in call["urls"] or call["id"] in led_here)
+        if fetches and method in ("GET", "HEAD"):
+            return Finding(FETCH_TOOL, "matched" if len(fetches) == 1 else "none", fetches)
+        if (server := _remote_server(view["remotes"], target, agent_may)) is None:
+            return None
+        tool = server
+    calls = tuple(call["id"] for call in view["calls"] if call["tool"] == tool)
+    return Finding(tool, "window" if len(calls) == 1 else "none", calls)
+
+
+def _remote_server(known: Iterable[tuple[str, str, str]], target: Target, agent_may: Callable[[], bool]) -> str | None:
+    """The agent itself talks to a remote MCP server: at its URL, and nearby for sign-in and messages."""
+    here = [(key, tool) for origin, key, tool in known if origin == _origin(target)]
+    tools = {tool for key, tool in here if key == _path_key(target)}
+    if here and not tools and not agent_may():
+        tools = {tool for _, tool in here}
+    return tools.pop() if len(tools) == 1 else None
+
+
+def _origin(target: Target) -> str:
+    return f"{target.scheme}://{target.authority}"
+
+
+def _path_key(target: Target) -> str:
+    return url_key(replace(target, path=target.path.partition("?")[0]))
+
+
+def _target(url: str) -> Target | None:
+    try:
+        return Target.from_url(url.strip().partition("#")[0])
+    except BadName:
+        return None

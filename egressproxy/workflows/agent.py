@@ -1,0 +1,170 @@
+"""`egressproxy agent`: from a command line to an agent whose every tool call is attributed."""
+
+import os
+import shlex
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from egressproxy.agents.adapter import Setup
+from egressproxy.agents.adapters import adapter_for
+from egressproxy.agents.launch import Launch
+from egressproxy.agents.model import AGENT_TOOL
+from egressproxy.agents.servers import expand
+from egressproxy.agents.spawning import Wrapping
+from egressproxy.agents.wire import AGENT_VARIABLE, SOCKET_VARIABLE
+from egressproxy.calls.ancestry import MARKER
+from egressproxy.calls.variables import child_environment
+from egressproxy.client import Client
+from egressproxy.errors import EgressError
+from egressproxy.files import socket_address
+from egressproxy.guard.exposure import policy_warnings, refuse_policy_in_workspace
+from egressproxy.policy.load import load
+from egressproxy.policy.model import Policy
+from egressproxy.refusal import Violation
+from egressproxy.state import State
+from egressproxy.workflows.command import run_command
+
+# Left by an agent that this one is started from. They would make an MCP server look like a hook, or a hook like a shell.
+_MARKS = (
+    *("CLAUDE_CODE_CHILD_SESSION", "CLAUDE_PID", "CODEX_TOOL_CALL_ID", "CODEX_THREAD_ID"),
+    *("GEMINI_CLI", "GEMINI_CLI_IN_SHELL", "GEMINI_PROJECT_DIR"),
+)
+_WATCH_SECONDS = 1.0
+
+Warn = Callable[[str], None]
+
+
+def check(argv: Sequence[str], isolate: bool) -> Setup:
+    """Refuse, before anything is started, what could not run behind the proxy."""
+    adapter = adapter_for(argv[0])
+    if shutil.which(argv[0]) is None:
+        raise EgressError(f"{argv[0]} is not on the PATH. Install {adapter.title}, or give the path of its program.")
+    env = {name: value for name, value in os.environ.items() if name not in _MARKS}
+    setup = Setup(env, Path.cwd(), tuple(argv[1:]), isolate)
+    if conflicts := adapter.conflicts(setup):
+        raise EgressError(
+            "\n  ".join([f"{adapter.title} was not started, since it would defeat the proxy:", *conflicts])
+        )
+    return setup
+
+
+def run_agent(client: Client, state: State, program: str, setup: Setup, session: str, warn: Warn) -> int:
+    adapter, policy = adapter_for(program), _policy(client, setup, warn)
+    summary = shlex.join([program, *setup.args])
+    call = client.open_call(AGENT_TOOL, None, session, summary=summary, standing=True, pid=os.getpid())
+    with private_folder() as folder:
+        hook_socket = folder / "hook.sock"
+        shell_env = client.request("GET", "/v1/agents/shell-variables") | {MARKER: "none"}
+        plan = adapter.plan(replace(setup, shell_env=shell_env), folder, hook_socket)
+        plan.env |= {SOCKET_VARIABLE: str(hook_socket), AGENT_VARIABLE: adapter.name}
+        env = child_environment(setup.env, call.env, call.call_id) | plan.env
+        # Some of these carry the agent's own token, and none is a tool's to keep.
+        originals = {name: setup.env.get(name) for name in {*call.env, *plan.env, *shell_env}}
+        wrapping = Wrapping(str(folder), originals, _enter_program() if setup.isolated else None)
+        servers = tuple(replace(server, url=expand(server.url, setup.env)) for server in plan.servers)
+        places = (str(hook_socket), str(setup.cwd), str(setup.home))
+        for note in plan.notes:
+            warn(note)
+        try:
+            with launched(client, Launch(adapter.name, session, os.getpid(), *places, wrapping, servers), warn):
+                if not setup.isolated:
+                    return run_command([program, *plan.args], env)
+                from egressproxy.workflows import isolate
+
+                return isolate.run_agent(
+                    *(state, policy, [program, *plan.args], env),
+                    agent=adapter.name,
+                    session=session,
+                    proxy_url=call.proxy_url,
+                    expose=[folder],
+                    overlay=plan.overlay,
+                    control_socket=client.socket_path,
+                )
+        finally:
+            with suppress(EgressError):  # A proxy that is back closes the call itself.
+                client.close_call(call)
+            if plan.finish:
+                plan.finish()
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """Out of the state folder, which isolation hides, and if possible out of /tmp, which agents may write to."""
+    places = (os.environ.get("XDG_RUNTIME_DIR"), tempfile.gettempdir())
+    usable = [
+        p for p in places if p and os.access(p, os.W_OK) and not os.statvfs(p).f_flag & getattr(os, "ST_NOEXEC", 0)
+    ]
+    if not usable:
+        raise EgressError(
+            f"Scripts cannot run from {places[1]}, which is mounted noexec. Set TMPDIR to another folder."
+        )
+    with tempfile.TemporaryDirectory(prefix="egressproxy-", dir=usable[0]) as name:
+        yield Path(name).resolve()
+
+
+@contextmanager
+def launched(client: Client, launch: Launch, warn: Warn) -> Iterator[None]:
+    """While this lasts the daemon serves the launch's hook socket, also after a restart."""
+    path, over = f"/v1/agents/{os.urandom(8).hex()}", threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_WATCH_SECONDS):
+            if not _listening(Path(launch.socket)):
+                with suppress(EgressError):  # Until it is back, the hook refuses every call and says why.
+                    client.request("PUT", path, asdict(launch))
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    finding = client.request("PUT", path, asdict(launch))
+    watcher.start()
+    try:
+        if finding and finding["violation_type"] != Violation.UNTRUSTED_SPEC:
+            raise EgressError(f"The agent was not started: {finding['detail']} ({finding['violation_type']})")
+        if finding:
+            warn(f"{finding['detail']} Review them, then see `egressproxy trust --help`.")
+        yield
+    finally:
+        over.set()
+        watcher.join()
+        with suppress(EgressError):
+            client.request("DELETE", path)
+
+
+def policy_files(policy: Policy) -> list[Path]:
+    """Without the presets, which are part of the installation."""
+    return [path for label, path in policy.sources.paths.items() if not label.startswith("preset/")]
+
+
+def _policy(client: Client, setup: Setup, warn: Warn) -> Policy:
+    status = client.status()
+    if status["policy_error"]:
+        raise EgressError(f"The policy on disk is invalid: {status['policy_error']}")
+    policy, signed = load(Path(status["policy"])), bool(status["policy_key"])
+    if not setup.isolated:
+        refuse_policy_in_workspace(policy_files(policy), setup.cwd, signed=signed)
+        for warning in policy_warnings(policy_files(policy), signed=signed):
+            warn(warning)
+    if not policy.audit and policy.tools.find(AGENT_TOOL) is None:
+        warn(f"{policy.path} has no tool `{AGENT_TOOL}`, so the agent cannot reach its model through the proxy.")
+    return policy
+
+
+def _enter_program() -> str:
+    from egressproxy.sandbox.cell import RUNTIME
+
+    return str(RUNTIME / "enter")
+
+
+def _listening(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            with socket_address(path) as address:
+                probe.connect(address)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return False
+    return True
