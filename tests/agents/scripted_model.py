@@ -1,12 +1,16 @@
 """A model that follows a script, in the three vendors' wire formats, and an origin that echoes its path.
 
 A script maps a word of the prompt to turns. A turn is a list of calls made at once: {"id", "name", "args"}.
-When the turns run out, the model says "done".
+A call's optional "say" is spoken before it. When the turns run out, the model says "done".
 """
 
 import json
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def said(calls):
+    return [call["say"] for call in calls if "say" in call] if calls else ["done"]
 
 
 def anthropic(body, calls):
@@ -15,11 +19,11 @@ def anthropic(body, calls):
     message = {"id": f"msg_{time.time_ns()}", "type": "message", "role": "assistant", "model": body["model"]}
     message["usage"] = {"input_tokens": 1, "output_tokens": 1}
     if not body.get("stream"):
-        return {**message, "content": blocks or [{"type": "text", "text": "done"}], "stop_reason": stop}
+        return {**message, "content": [{"type": "text", "text": t} for t in said(calls)] + blocks, "stop_reason": stop}
     events = [{"type": "message_start", "message": {**message, "content": []}}]
     parts = [({**b, "input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(b["input"])}) for b in blocks]
-    words = [({"type": "text", "text": ""}, {"type": "text_delta", "text": "done"})]
-    for index, (start, delta) in enumerate(parts or words):
+    words = [({"type": "text", "text": ""}, {"type": "text_delta", "text": text}) for text in said(calls)]
+    for index, (start, delta) in enumerate(words + parts):
         events.append({"type": "content_block_start", "index": index, "content_block": start})
         events.append({"type": "content_block_delta", "index": index, "delta": delta})
         events.append({"type": "content_block_stop", "index": index})
@@ -37,19 +41,21 @@ def openai(calls):
             items.append({**item, "type": "custom_tool_call", "input": call["args"]})
         else:
             items.append({**item, "type": "function_call", "arguments": json.dumps(call["args"])})
-    words = {"type": "message", "role": "assistant", "id": "m", "content": [{"type": "output_text", "text": "done"}]}
+    message = {"type": "message", "role": "assistant", "id": "m"}
+    words = [{**message, "content": [{"type": "output_text", "text": text}]} for text in said(calls)]
     response = {"id": f"resp_{time.time_ns()}", "usage": {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}}
     return [
         {"type": "response.created", "response": response},
-        *({"type": "response.output_item.done", "item": item} for item in items or [words]),
+        *({"type": "response.output_item.done", "item": item} for item in words + items),
         {"type": "response.completed", "response": response},
     ]
 
 
 def google(calls, stream):
     parts = [{"functionCall": {"id": c["id"], "name": c["name"], "args": c["args"]}} for c in calls]
+    words = [{"text": text} for text in said(calls)]
     reply = {
-        "candidates": [{"content": {"role": "model", "parts": parts or [{"text": "done"}]}, "finishReason": "STOP"}],
+        "candidates": [{"content": {"role": "model", "parts": words + parts}, "finishReason": "STOP"}],
         "usageMetadata": {"promptTokenCount": 1, "candidatesTokenCount": 1, "totalTokenCount": 2},
     }
     return [reply] if stream else reply
