@@ -83,12 +83,22 @@ class Ledger:
         if amount:
             self.counters.add(account.counter, amount)
 
-    async def catch_up(self, accounts: list[Account], amounts: Mapping[str, int]) -> None:
+    async def catch_up(self, accounts: list[Account], amounts: Mapping[str, int]) -> bool:
+        """Fetch the other processes' counts if a limit is near, and say whether one is."""
         for account in accounts:
             amount = amounts.get(account.meter, 0)
             if amount and self.used(account) + _NEAR * amount > account.limit.amount:
                 await self._shared.sync()
-                return
+                return True
+        return False
+
+    async def charge(self, accounts: list[Account], amounts: Mapping[str, int]) -> Refusal | None:
+        """`spend`, and near a limit so that the next request sees it on any worker, or after a crash."""
+        near = await self.catch_up(accounts, amounts)
+        refusal = self.spend(accounts, amounts)
+        if near:
+            await self.counters.save()
+        return refusal
 
     async def start_clock(self, budgets: Budgets, session: str | None) -> None:
         """A session's lifetime runs from the first sight of it."""
@@ -150,8 +160,4 @@ async def admit_work(
     refusal = sessions.standing(shared, who.session, who.call_id) or ledger.overdue(policy.budgets, who.session)
     if refusal or starts is None:
         return refusal
-    accounts = ledger.accounts(policy.budgets, who)
-    await ledger.catch_up(accounts, {starts: 1})
-    refusal = ledger.spend(accounts, {starts: 1})
-    await ledger.counters.save()
-    return refusal
+    return await ledger.charge(ledger.accounts(policy.budgets, who), {starts: 1})

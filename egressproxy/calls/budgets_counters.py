@@ -52,6 +52,7 @@ class Counters:
         self._shares: dict[Key, dict[str, _Share]] = {}
         self._unsaved: set[Key] = set()
         self._saver: asyncio.Task[None] | None = None
+        self._saving = asyncio.Lock()
         self._swept = time.time()
         for key, value in shared.items(SPACE):
             self._learn(key, value)
@@ -69,7 +70,7 @@ class Counters:
         return total
 
     def add(self, counter: Counter, amount: int) -> None:
-        """Count at once here, and start saving. The save races the request's own commit, and is not waited for."""
+        """Count at once here, and start saving in the background."""
         now = time.time()
         window = int(now / counter.period) if counter.period else 0
         shares = self._shares.setdefault(counter.key, {})
@@ -82,6 +83,11 @@ class Counters:
         self._saver = self._saver or asyncio.create_task(self._keep_saving())
 
     async def save(self) -> None:
+        """Return once everything counted so far is committed. Callers that wait together share one commit."""
+        async with self._saving:
+            await self._write()
+
+    async def _write(self) -> None:
         keys, self._unsaved = self._unsaved, set()
         by_lifetime: dict[int, dict[str, Any]] = {}
         now = time.time()

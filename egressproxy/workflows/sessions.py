@@ -43,7 +43,7 @@ def overview(state: State, budgets: Budgets, since: str) -> list[Session]:
     with Reader(state) as reader:
         for call in reader.calls(Filter(since=since)):
             if session := call.get("session"):
-                calls[session] = calls.get(session, (0, None))[0] + 1, call["time"]
+                calls[session] = calls.get(session, (0, None))[0] + 1, call["opened"]
 
     async def describe() -> list[Session]:
         async with open_store(state) as (_, shared):

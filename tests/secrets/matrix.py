@@ -100,7 +100,9 @@ def found_in(blobs, chosen):
     """The names of the blobs that hold a piece of any secret, in either case."""
     options = re2.Options()
     options.max_mem = 1 << 28
-    pattern = re2.compile(b"|".join(re2.escape(piece.lower()) for piece in _pieces(chosen) if len(piece) == 16), options)
+    pattern = re2.compile(
+        b"|".join(re2.escape(piece.lower()) for piece in _pieces(chosen) if len(piece) == 16), options
+    )
     return {name: found.group() for name, data in blobs if (found := pattern.search(bytes(data).lower()))}
 
 

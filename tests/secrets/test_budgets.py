@@ -125,7 +125,9 @@ def tunnel():
             wire = socket.create_connection(("127.0.0.1", urlsplit(call.proxy_url).port), timeout=60)
             login = requests.auth._basic_auth_str("call", urlsplit(call.proxy_url).password)
             target = f"raw.test:{server.getsockname()[1]}"
-            wire.sendall(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\nProxy-Authorization: {login}\r\n\r\n".encode())
+            wire.sendall(
+                f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\nProxy-Authorization: {login}\r\n\r\n".encode()
+            )
             assert wire.recv(4096).startswith(b"HTTP/1.1 200")
             wire.sendall(b"SSH-2.0-test\r\n")
             server.settimeout(60)
@@ -226,6 +228,7 @@ def test_a_lifetime_ends_open_connections_and_a_renewal_starts_it_again(make_pro
     wait_for(lambda: outcomes(proxy, origin, 1, session="old") == [None])
 
 
+@pytest.mark.slow
 def test_budgets_and_standing_survive_a_crash_and_hold_across_workers(make_proxy, origin):
     proxy = make_proxy(POLICY)
     assert outcomes(proxy, origin, 4, session="kept") == [None] * 4

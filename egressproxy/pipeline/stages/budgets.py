@@ -110,8 +110,7 @@ class Budgets(Stage):
         # A URL and headers can carry data as well as a body can.
         head = len(ex.target.path) + sum(len(name) + len(value) for name, value in ex.headers)
         amounts = {"requests": 1, "rate": 1, "bytes_out": head + (int(length) if declared else 0)}
-        await self._ledger.catch_up(accounts, amounts)
-        if refusal := self._ledger.spend(accounts, amounts):
+        if refusal := await self._ledger.charge(accounts, amounts):
             raise Refused(refusal)
         meter = self._meters[ex] = _Meter(self._ledger, ex, amounts)
         if ex.has_body and not declared:
