@@ -28,6 +28,13 @@ BLOCKED_SHARE = 0.05
 START = 1_750_000_000
 POLICY = "ab" * 32
 TOOLS = ("Bash", "Bash", "WebFetch", "mcp__tracker__search")
+# A child's peak memory starts from its parent's, so the parent has to be smaller than this process.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+"""
 
 
 def events_of_call(number):
@@ -76,15 +83,17 @@ async def fill(state, calls):
 
 
 def review(reader):
-    """What `log --blocked` needs: each group of refusals, with its latest record."""
+    """What the console's first page needs: each group of refusals, with its latest record."""
     return [reader.record(group.latest_id) for group in reader.groups(Filter(blocked=True))]
 
 
 def query_times(state, calls):
     queries = {
         "a call's records": lambda reader: list(reader.records(Filter(call_id=f"call_{calls // 2}"))),
-        "blocked review": review,
-        "latest 100 refusals": lambda reader: list(reader.records(Filter(blocked=True), newest_first=True, limit=100)),
+        "blocked review, grouped": review,
+        "blocked review, latest 10,000": lambda reader: list(
+            reader.records(Filter(blocked=True), newest_first=True, limit=10_000)
+        ),
     }
     for name, query in queries.items():
         times = []
@@ -106,11 +115,8 @@ def command_costs(state, only):
     environment |= {"EGRESSPROXY_POLICY": str(state.root.parent / "policy.yaml")}
     for name, arguments in commands.items():
         if only is None or any(word in name.split() for word in only):
-            command = [sys.executable, "-m", "egressproxy", *arguments]
-            with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
-                _, status, usage = os.wait4(process.pid, 0)
-            assert status == 0, name
-            yield name, (usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+            command = [sys.executable, "-S", "-c", MEASURE, sys.executable, "-m", "egressproxy", *arguments]
+            yield name, tuple(map(float, subprocess.check_output(command, env=environment).split()))
 
 
 def main():

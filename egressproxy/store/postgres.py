@@ -40,7 +40,7 @@ CREATE TABLE events (
 CREATE INDEX events_ref ON events (ref, type);
 CREATE INDEX events_call ON events USING spgist (call_id) WHERE call_id IS NOT NULL;
 CREATE INDEX events_session ON events USING spgist (session) WHERE session IS NOT NULL;
-CREATE INDEX events_refused ON events (time) WHERE verdict <> 'allow';
+CREATE INDEX events_refused ON events (type, seq) WHERE verdict <> 'allow';
 CREATE INDEX events_other ON events (type, seq) WHERE type NOT IN ('verdict', 'outcome');
 CREATE SEQUENCE shared_version;
 CREATE TABLE shared (

@@ -31,7 +31,8 @@ class Shared:
         self._watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
         self._version = 0
         self._turn = asyncio.Lock()
-        self.synced_at = time.monotonic()
+        self.failure: StoreError | None = None
+        """Why this process is out of step, while it is."""
 
     def get(self, space: str, key: str) -> Any:
         """The value, which must not be changed in place, or None."""
@@ -64,14 +65,12 @@ class Shared:
         """See every write that was committed before this call."""
         async with self._turn:
             self._version, entries = await self._backend.changes(self._version)
-            self.synced_at = time.monotonic()
             for entry in entries:
                 self._apply(entry)
 
     async def follow(self) -> None:
         """Keep in step until cancelled."""
         purged = time.monotonic()
-        failing = False
         while True:
             await asyncio.sleep(POLL_SECONDS)
             try:
@@ -79,11 +78,11 @@ class Shared:
                 if time.monotonic() - purged > _PURGE_SECONDS:
                     purged = time.monotonic()
                     await self._purge()
-                failing = False
+                self.failure = None
             except StoreError as error:
-                if not failing:
+                if not self.failure:
                     log.error("%s", error)
-                failing = True
+                self.failure = error
 
     async def _purge(self) -> None:
         now = time.time()

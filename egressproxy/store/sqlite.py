@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 SCHEMA_VERSION = 1
 APPLICATION_ID = 0x45475058
 _BUSY_SECONDS = 10
-_DAMAGED = "It is damaged and was left as it is. Keep it as evidence, and move it away to start a new one."
+_DAMAGED = (
+    "It is damaged and was left as it is. Keep it as evidence: move it and checkpoints.jsonl away to start a new one."
+)
 _SCHEMA = """
 CREATE TABLE events (
     seq INTEGER PRIMARY KEY, writer TEXT NOT NULL, n INTEGER NOT NULL, type TEXT NOT NULL, ref TEXT NOT NULL,
@@ -34,6 +36,7 @@ CREATE INDEX events_call ON events (call_id) WHERE call_id IS NOT NULL;
 CREATE INDEX events_session ON events (session) WHERE session IS NOT NULL;
 CREATE INDEX events_refused ON events (tool, host, violation_type, verdict, time, call_id, session, ref)
     WHERE verdict <> 'allow';
+CREATE INDEX events_refused_in_order ON events (type) WHERE verdict <> 'allow';
 CREATE INDEX events_other ON events (type) WHERE type NOT IN ('verdict', 'outcome');
 CREATE TABLE shared (
     version INTEGER PRIMARY KEY AUTOINCREMENT, space TEXT NOT NULL, key TEXT NOT NULL, value TEXT, expires REAL,

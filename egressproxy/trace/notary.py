@@ -12,7 +12,7 @@ class Notary:
     def __init__(self, state: State, key_file: Path | None = None) -> None:
         self._state = state
         self._key_file = key_file
-        self.checkpoints = state.root / "checkpoints.jsonl"
+        self.checkpoints = state.root / ("checkpoints-postgresql.jsonl" if state.store else "checkpoints.jsonl")
 
     @cached_property
     def key(self) -> signing.PrivateKey:

@@ -14,6 +14,12 @@ from egressproxy.trace.record import FORMAT, Record, assemble
 # Spelled as in the partial index that it selects.
 _OTHER = "type NOT IN ('verdict', 'outcome')"
 _JOINED = "events v LEFT JOIN events o ON o.ref = v.ref AND o.type = 'outcome'"
+# Refused from the start, and refused in mid-stream. Each reads an index of refusals alone, the first in order.
+_REFUSED = (
+    f"{_JOINED} WHERE v.verdict <> 'allow' AND",
+    "events o CROSS JOIN events v WHERE o.type = 'outcome' AND o.verdict <> 'allow'"
+    " AND v.ref = o.ref AND v.verdict = 'allow' AND",
+)
 _GROUP_COLUMNS = ("tool", "host", "violation_type", "verdict", "session", "call_id")
 
 
@@ -63,13 +69,16 @@ class Reader:
         self, where: Filter | None = None, *, newest_first: bool = False, limit: int | None = None, before: str = ""
     ) -> Iterator[Record]:
         """Records in the order of their verdicts. `before` is a record's id, for paging."""
-        conditions, values = _record_conditions(where or Filter())
+        where = where or Filter()
+        conditions, values = _record_conditions(where)
         if before:
             conditions.append("v.seq < (SELECT min(seq) FROM events WHERE ref = ?)")
             values.append(before)
-        sql = f"SELECT v.body, o.body FROM {_JOINED} WHERE {' AND '.join(conditions)} ORDER BY v.seq"
-        sql += (" DESC" if newest_first else "") + ("" if limit is None else f" LIMIT {int(limit)}")
-        for verdict, outcome in self.source.rows(sql, values):
+        narrow = where.call_id or where.session or where.id
+        sources = _REFUSED if where.refusals_only and not narrow else (f"{_JOINED} WHERE",)
+        sql = " UNION ALL ".join(f"SELECT v.seq, v.body, o.body FROM {s} {' AND '.join(conditions)}" for s in sources)
+        sql += f" ORDER BY 1{' DESC' if newest_first else ''}" + ("" if limit is None else f" LIMIT {int(limit)}")
+        for _, verdict, outcome in self.source.rows(sql, values * len(sources)):
             yield _record(verdict, outcome)
 
     def record(self, record_id: str) -> Record | None:
@@ -166,7 +175,11 @@ def _equal(conditions: list[str], values: list[Any], prefix: str = "", **wanted:
 def _conditions(where: Filter, prefix: str) -> tuple[list[str], list[Any]]:
     conditions: list[str] = []
     values: list[Any] = []
-    _equal(conditions, values, prefix, call_id=where.call_id, tool=where.tool, session=where.session, ref=where.id)
+    _equal(conditions, values, prefix, call_id=where.call_id, tool=where.tool, ref=where.id)
+    if where.session is not None:
+        # Beside a call, the session's index is the worse one, and an expression keeps the planner off it.
+        conditions.append(f"{prefix}session || '' = ?" if where.call_id else f"{prefix}session = ?")
+        values.append(where.session)
     if where.host and where.host.startswith("*."):
         conditions.append(f"{prefix}host LIKE ? ESCAPE '!'")
         values.append("%" + where.host[1:].replace("_", "!_"))
@@ -184,8 +197,6 @@ def _record_conditions(where: Filter) -> tuple[list[str], list[Any]]:
     conditions.append("v.type = 'verdict'")
     if where.refusals_only:
         conditions.append("coalesce(o.verdict, v.verdict) <> 'allow'")
-        if not (where.call_id or where.session or where.id):
-            conditions.append("v.ref IN (SELECT ref FROM events WHERE verdict <> 'allow')")
     for column in ("verdict", "violation_type"):
         if (value := getattr(where, column)) is not None:
             conditions.append(f"coalesce(o.{column}, v.{column}) = ?")
