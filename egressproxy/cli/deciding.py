@@ -27,7 +27,7 @@ def at_desk[T](settings: Settings, key: Path | None, work: "Callable[[Desk], Awa
     from egressproxy.workflows.proposals import open_desk
 
     async def run() -> T:
-        async with open_desk(settings.state, settings.policy_path, key) as desk:
+        async with open_desk(settings.state, settings.named_policy, key) as desk:
             return await work(desk)
 
     return asyncio.run(run())

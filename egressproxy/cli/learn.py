@@ -33,11 +33,13 @@ def command(
     The result is the current policy in enforce mode, with `tools` made anew. What is not learned is listed.
     """
     from egressproxy.files import write_atomic
+    from egressproxy.policy.load import load
     from egressproxy.trace.reader import Reader
     from egressproxy.workflows.learn import Lesson
+    from egressproxy.workflows.proposals import policy_in_force
 
-    lesson = Lesson(settings.load_policy(), include_blocked)
-    if output and output.exists() and output.samefile(settings.policy_path):
+    lesson = Lesson(load(policy_in_force(settings.state, settings.named_policy)), include_blocked)
+    if output and output.exists() and output.samefile(lesson.policy.path):
         raise EgressError(f"{output} is the policy in force. Write to another file, and review it before you use it.")
     with Reader(settings.state) as reader:
         lesson.read(reader.records(where))

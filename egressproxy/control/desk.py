@@ -147,8 +147,9 @@ class Desk:
             raise EgressError(f"{self.policy_path} is signed, so approvals must be too. Give its key with --key.")
         policy = await asyncio.to_thread(load, self.policy_path)
         if self.key and signature.is_signed(self.policy_path):
-            # Signing again must not put the operator's name to somebody else's edit.
-            signature.verify(self.policy_path, policy.sources.digests, self.key.public_key())
+            # Signing again must not put the operator's name to somebody else's edit, or to an old version put back.
+            seen = self.state.root / "policy-serials.json"
+            signature.verify(self.policy_path, policy.sources.digests, self.key.public_key(), seen)
         return policy
 
     async def _grant(self, policy: Policy, asked: Record, rule: RuleSpec, scope: Scope, **notes: str) -> str:
@@ -202,7 +203,9 @@ class Desk:
 
     async def _record(self, asked: Record, action: str, detail: str, notes: dict[str, str]) -> None:
         names = {name: asked.get(name) for name in ("tool", "call_id", "session")}
-        await self.trace.record("admin", "allow", **names, detail=detail, notes={"action": action, "by": _operator(), **notes})
+        await self.trace.record(
+            "admin", "allow", **names, detail=detail, notes={"action": action, "by": _operator(), **notes}
+        )
 
 
 def as_record(proposal: Proposal) -> Record:

@@ -6,12 +6,20 @@ from pathlib import Path
 
 from egressproxy import signing
 from egressproxy.control.desk import Desk
-from egressproxy.state import State
+from egressproxy.state import State, default_policy
 from egressproxy.trace.writer import open_store
+from egressproxy.workflows.daemon import running
+
+
+def policy_in_force(state: State, named: Path | None) -> Path:
+    """The running proxy's, so that a rule never goes into a file that nothing reads."""
+    client = running(state, named)
+    return Path(client.status()["policy"]) if client else named or default_policy()
 
 
 @asynccontextmanager
-async def open_desk(state: State, policy_path: Path, key: Path | None = None) -> AsyncIterator[Desk]:
+async def open_desk(state: State, named_policy: Path | None, key: Path | None = None) -> AsyncIterator[Desk]:
+    policy_path = policy_in_force(state, named_policy)
     private = signing.load_private(key) if key else None
     async with open_store(state) as (trace, shared):
         yield Desk(state, policy_path, trace, shared, private)

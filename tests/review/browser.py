@@ -1,7 +1,12 @@
+import re
 import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+
+import requests
+
+from tests.support.proxy import wait_for
 
 
 @contextmanager
@@ -25,3 +30,17 @@ def chromium():
     flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=flags)
+
+
+def link_of(proxy):
+    """The link that `serve --console` prints."""
+    return wait_for(lambda: re.search(r"http://[^\s\"]+#token=[\w-]+", proxy.output.read_text()))[0]
+
+
+def api(link, path, headers=None, **options):
+    base, token = link.split("#token=")
+    with requests.Session() as http:
+        http.trust_env = False
+        headers = {"Authorization": f"Bearer {token}"} | (headers or {})
+        url = base + (path[1:] if path.startswith("/") else f"api/{path}")
+        return http.request("POST" if options else "GET", url, headers=headers, timeout=60, **options)

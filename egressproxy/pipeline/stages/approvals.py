@@ -37,6 +37,7 @@ class Approvals(Stage):
             or refusal.violation is Violation.DENIED
             or is_private_literal(ex.target.host)
             or ex.policy.packages.serves(ex.target.host, ex.target.port)
+            or (ex.is_tunnel and _partly_denied(ex))
         ):
             return None
         return self._consult(ex)
@@ -61,6 +62,13 @@ class Approvals(Stage):
         if value is None:
             for ex in [ex for ex, (under, _) in self._admitted.items() if under == approval_id]:
                 _cut(ex, approval_id)
+
+
+def _partly_denied(ex: Exchange) -> bool:
+    """A denied path or method could not be seen inside a tunnel."""
+    entry = ex.policy.tools.find(ex.tool)
+    denials = [ex.policy.deny, *([entry.deny] if entry else [])]
+    return any(rule.covers_port(ex.target.port) for rules in denials for rule in rules.on_host(ex.target.host))
 
 
 def _cut(ex: Exchange, approval_id: str) -> None:
