@@ -7,6 +7,7 @@ import asyncio
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from egressproxy.calls.proposals import Proposals
@@ -100,7 +101,9 @@ async def write(state, calls=CALLS):
 def prepare(folder, calls=CALLS):
     """The options that point a command at the example."""
     (folder / "policy.yaml").write_text(POLICY)
-    asyncio.run(write(State(folder / "state"), calls))
+    # Playwright keeps an event loop running on the tests' own thread.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(asyncio.run, write(State(folder / "state"), calls)).result()
     return ["--policy", str(folder / "policy.yaml"), "--state", str(folder / "state")]
 
 

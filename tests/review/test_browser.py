@@ -98,8 +98,8 @@ def test_proposals_are_approved_withdrawn_and_rejected(page, proxy, origin):
         desk = "http://egressproxy.internal/proposals"
         filed = {url: http.post(desk, json={"url": url, "reason": "needed"}) for url in (yes, no)}
         page.locator(".proposal", has_text="no.test").get_by_role("button", name="Reject").click()
-        expect(page.locator(".proposal")).to_have_count(1)
-        page.get_by_role("button", name="Allow for one call").click()
+        expect(page.locator(".proposal", has_text="no.test")).to_have_count(0)
+        page.locator(".proposal", has_text="yes.test").get_by_role("button", name="Allow for one call").click()
         approval = page.locator(".approval", has_text="yes.test")
         expect(approval).to_contain_text(http.call.call_id)
         assert [http.get(url).status_code for url in (yes, no)] == [200, 403]
@@ -122,7 +122,7 @@ def test_what_an_agent_wrote_stays_text_in_every_view(page, proxy):
         ("Blocked", ".rules"),
         ("Sessions", ".waterfall"),
         ("Overview", ".matrix"),
-        ("Proposals", "q"),
+        ("Proposals", "q:has-text('onerror')"),
     ):
         page.locator("#tabs").get_by_text(view).click()
         expect(page.locator(marker)).to_be_visible()

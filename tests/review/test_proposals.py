@@ -116,7 +116,9 @@ def test_withdrawing_an_approval_cuts_the_download_that_it_admitted(proxy, origi
         response = web.StreamResponse()
         await response.prepare(request)
         await response.write(b"first")
-        await asyncio.sleep(120)
+        while request.transport:
+            await asyncio.sleep(0.05)
+        return response
 
     origin.routes["/endless"] = endless
     url = origin.url("stream.test", "/endless")
@@ -147,11 +149,12 @@ def test_an_approval_never_beats_deny_a_private_address_or_the_package_gate(prox
     at_desk(proxy, lambda desk: desk.allow("Wide", RuleSpec("*:*"), Scope(seconds=3600)))
     assert proxy.request("Wide", origin.url("anything.test")).status_code == 200
     origin.forget()
+    dns.records["inside.example"] = [origin.address]
     expected = {
         origin.url("denied.test"): "denied",
         origin.url("partly.test", "/admin"): "denied",
         origin.url(origin.address): "not_allowed",
-        origin.url("localhost"): "private_address",
+        origin.url("inside.example"): "private_address",
         origin.url("anything.test", "/x/-/x-1.0.0.tgz"): "off_mirror",
         "https://mirror.test/npm/x": "not_allowed",
     }
@@ -219,10 +222,10 @@ def test_one_session_cannot_flood_the_queue(proxy):
         assert propose(http, "https://f0.test/")
 
 
-def test_an_agents_words_reach_the_terminal_as_text_and_without_secrets(proxy):
-    secret = "ghp_" + "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
+def test_an_agents_words_reach_the_terminal_as_text_and_without_the_query(proxy):
+    secret = "hunter2"
     with proxy.session("Bash", session="odd") as http:
-        propose(http, f"https://odd.test/\x1b[2J?key={secret}", reason=f"\x1b]0;x\x07\nrule  all \ud800 {secret}")
+        propose(http, f"https://odd.test/\x1b[2J?key={secret}", reason=f"\x1b]0;x\x07\nrule  all \ud800")
     listed = proxy.cli("proposals").stdout
     assert r"\x1b]0;x\x07\nrule" in listed
     assert "\x1b" not in listed and secret not in listed

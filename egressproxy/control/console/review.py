@@ -65,7 +65,9 @@ def _offers(record: Record, group: list[Record]) -> list[Suggestion]:
     shared = suggestions([record, *group])[:1] if own else []
     if not shared or shared[0].rule in {one.rule for one in own}:
         return own
-    return [*own[:-1], replace(shared[0], label="All in this group"), own[-1]]
+    # Of two prefixes of one URL the longer is the narrower, and the whole host is shorter than both.
+    offers = [*own, replace(shared[0], label="All in this group")]
+    return sorted(offers, key=lambda one: -len(one.rule.destination))
 
 
 def _admitted(policy: Policy | None, approvals: Sequence[Approval], record: Record) -> str | None:
