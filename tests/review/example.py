@@ -111,7 +111,7 @@ if __name__ == "__main__":
     from tests.review.browser import chromium, console
 
     with tempfile.TemporaryDirectory() as folder, console(*prepare(Path(folder))) as url, chromium() as browser:
-        page = browser.new_page(viewport={"width": 1280, "height": 760}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1280, "height": 830}, device_scale_factor=1.5)
         page.goto(url)
         page.get_by_role("button", name="Add to policy").wait_for()
         page.screenshot(path=sys.argv[1] if sys.argv[1:] else Path(__file__).parents[2] / "docs" / "console.png")

@@ -225,7 +225,7 @@ def test_one_session_cannot_flood_the_queue(proxy):
 def test_an_agents_words_reach_the_terminal_as_text_and_without_the_query(proxy):
     secret = "hunter2"
     with proxy.session("Bash", session="odd") as http:
-        propose(http, f"https://odd.test/\x1b[2J?key={secret}", reason=f"\x1b]0;x\x07\nrule  all \ud800")
+        propose(http, f"https://odd.test/\x1b[2J?key={secret}", reason="\x1b]0;x\x07\nrule  all \ud800")
     listed = proxy.cli("proposals").stdout
     assert r"\x1b]0;x\x07\nrule" in listed
     assert "\x1b" not in listed and secret not in listed
