@@ -12,6 +12,7 @@ from dataclasses import replace
 from egressproxy.calls.identity import Arrival
 from egressproxy.engine.capture_dns import NameServer, accept, readable
 from egressproxy.engine.front import Front
+from egressproxy.files import socket_address
 from egressproxy.pipeline.services import Services
 from egressproxy.sandbox import handover
 from egressproxy.sandbox.handover import Claim
@@ -30,7 +31,7 @@ async def capturing(services: Services, front: Front) -> AsyncIterator[None]:
     path = handover.socket_path(services.control_socket)
     path.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as listener:
-        with handover.short_name(path) as name:
+        with socket_address(path) as name:
             listener.bind(name)
         listener.listen(128)
         task = asyncio.create_task(_serve_launchers(listener, services, front))

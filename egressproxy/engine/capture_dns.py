@@ -6,6 +6,8 @@ import logging
 import socket
 from typing import Any
 
+from egressproxy.agents import windows
+from egressproxy.agents.model import AGENT_TOOL, FETCH_TOOL
 from egressproxy.calls.approvals import Approvals
 from egressproxy.calls.proposals import DESK_HOST
 from egressproxy.errors import StoreError
@@ -77,9 +79,11 @@ class NameServer:
             return question.failure()
 
     async def _judge_and_record(self, question: Question) -> bytes:
+        # A question follows its call, or an approval, sooner than the next poll of the store.
+        await self._services.shared.sync()
         policy, name = self._services.policy, question.name
         local = name == "localhost" or name.endswith(".localhost")
-        decision = Decision() if local else await self._decide(policy, name)
+        decision = Decision() if local else self._decide(policy, name)
         refusal = decision.refusal
         blocked = refusal is not None and not (policy.audit and refusal.relaxable)
         address = None
@@ -98,25 +102,30 @@ class NameServer:
         )
         return question.no_such_name() if blocked else question.answer(address)
 
-    async def _decide(self, policy: Policy, name: str) -> Decision:
+    def _decide(self, policy: Policy, name: str) -> Decision:
         """Could any request to this name be allowed? The connection that follows is judged in full."""
         try:
             if is_address(canonical_host(name)):
                 raise BadName(f"{name!r} is an address, not a host name")
         except BadName as error:
             return Decision(refusal=Refusal(Violation.NOT_ALLOWED, str(error), firm=True))
-        decision = decide_host(policy, self._claim.tool, name)
-        unlisted = decision.refusal and decision.refusal.violation is Violation.NOT_ALLOWED
-        return Decision() if unlisted and await self._granted(policy, name) else decision
+        own = self._claim.tool
+        # A fetch runs in the agent's own process, and some agents look the name up before they ask the proxy.
+        for tool in (own, FETCH_TOOL) if own == AGENT_TOOL else (own,):
+            decision = decide_host(policy, tool, name)
+            if decision.refusal is None:
+                return decision
+            if decision.refusal.violation is Violation.NOT_ALLOWED and self._granted(policy, tool, name):
+                return Decision()
+        return decide_host(policy, own, name)
 
-    async def _granted(self, policy: Policy, name: str) -> bool:
+    def _granted(self, policy: Policy, tool: str, name: str) -> bool:
         """The ways to reach a name without a rule: the proxy's own desk, a package mirror, an approval."""
-        tool, shared, key = self._claim.tool, self._services.shared, self._services.policy_key
+        shared, key = self._services.shared, self._services.policy_key
         entry = policy.tools.find(tool)
         mirrors = policy.packages.mirrors if entry and entry.packages else ()
         if name == DESK_HOST or any(place.host.matches(name) for mirror in mirrors for place in mirror.places):
             return True
-        await shared.sync()
         approvals = Approvals(shared, [key] if key else []).all()
         return any(one.tool == tool and one.rule and one.spec.rule.host.matches(name) for one in approvals)
 
@@ -125,10 +134,8 @@ class NameServer:
         who: dict[str, Any] = {"tool": claim.tool, "session": claim.session, "isolated": True}
         if claim.call_id:
             return who | {"call_id": claim.call_id, "attribution": "namespace"}
-        entries = self._services.calls.open_calls(session=claim.session)
-        calls = sorted(
-            {entry["call_id"] for _, entry in entries if entry["tool"] == claim.tool and not entry["standing"]}
-        )
+        view = self._services.shared.get(windows.SPACE, claim.session or "")
+        calls = [call["id"] for call in view["calls"] if call["tool"] == claim.tool] if view else []
         if len(calls) == 1:
             return who | {"call_id": calls[0], "attribution": "window"}
         return who | {"candidates": calls or None}

@@ -4,14 +4,12 @@ One connection carries one cell: a claim with four descriptors, then an answer. 
 that connection closes. The socket lies in the state folder, so nothing in a cell can make a claim.
 """
 
-import contextlib
 import json
-import os
 import socket
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from egressproxy.files import socket_address
 from egressproxy.sandbox.host import CannotIsolate
 
 VERSION = 1
@@ -44,21 +42,11 @@ def socket_path(control_socket: Path) -> Path:
     return control_socket.with_suffix(".capture")
 
 
-@contextlib.contextmanager
-def short_name(path: Path) -> Iterator[str]:
-    """A name for a socket that fits the 107 bytes of a socket address, however deep its folder is."""
-    folder = os.open(path.parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
-
-
 def hand_over(path: Path, claim: Claim, listeners: list[int]) -> socket.socket:
     proxy = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     proxy.settimeout(60)
     try:
-        with short_name(path) as name:
+        with socket_address(path) as name:
             proxy.connect(name)
         socket.send_fds(proxy, [claim.encode()], listeners)
         if (answer := proxy.recv(MAX_MESSAGE)) != ACCEPTED:

@@ -18,6 +18,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from egressproxy.errors import EgressError
+from egressproxy.files import socket_address
 from egressproxy.sandbox import handover, host
 from egressproxy.sandbox.cell import RUNTIME, Cell
 from egressproxy.sandbox.handover import Claim
@@ -97,7 +98,7 @@ class _Launcher:
 
     def _listen(self) -> None:
         listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        with handover.short_name(self._scratch.agent_runtime / "enter.sock") as name:
+        with socket_address(self._scratch.agent_runtime / "enter.sock") as name:
             listener.bind(name)
         listener.listen(128)
 

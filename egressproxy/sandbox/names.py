@@ -16,8 +16,9 @@ import dns.rdataclass
 import dns.rdatatype
 import dns.rrset
 
-# Inside 198.18.0.0/15, which is set aside for benchmarks and routed nowhere.
-POOL = IPv4Network("198.19.0.0/16")
+# Clients that guard against request forgery, such as Gemini CLI's fetch, turn down every reserved range. So these look
+# public. They mean something only inside one cell, and no packet is ever sent to one.
+POOL = IPv4Network("28.0.0.0/16")
 # Short, so that a client asks again after a change of policy.
 _TTL = 5
 
