@@ -29,8 +29,10 @@ from egressproxy.policy.sections.mirrors import Mirror
 
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _DEPENDENCY_FIELDS = ("dependencies", "optionalDependencies", "peerDependencies")
-# These take a deprecated version only when nothing else fits. Others take the highest, so they must not see it.
-_AVOIDS_DEPRECATED = re.compile(r"npm/|pnpm/|yarn/(?!1\.)|got\b")
+# These take a deprecated version only when nothing else fits. yarn 4 goes by the name of its HTTP library.
+_AVOIDS_DEPRECATED = re.compile(r"npm/|yarn/(?!1\.)|got\b")
+# These take `latest` when it fits, and otherwise the highest version that does.
+_PREFERS_LATEST = re.compile(r"pnpm/|yarn/1\.|bun/", re.IGNORECASE)
 _SEMVER = re.compile(r"(\d{1,20})\.(\d{1,20})\.(\d{1,20})(?:-([^+]*))?", re.ASCII)
 
 
@@ -75,10 +77,7 @@ class Packument:
 
     def render(self, view: View) -> bytes:
         tags = self.tags(view.held_back)
-        hidden: set[str] = set()
-        if not _AVOIDS_DEPRECATED.match(view.user_agent):
-            # A tag with no stand-in keeps its version, which is then refused with its date.
-            hidden = set(view.held_back) - set(tags.values())
+        hidden = _hidden(view, tags)
         versions = {
             version: msgspec.Raw(self._manifest(version, view)) for version in self._versions if version not in hidden
         }
@@ -120,6 +119,16 @@ class Packument:
         )
         current = (version for _, version in older if not _object(self._versions[version]).get("deprecated"))
         return next(current, older[0][1] if older else tagged)
+
+
+def _hidden(view: View, tags: Mapping[str, str]) -> set[str]:
+    """The held versions that this client would take unasked. The rest stay, so that pinning one gets its date."""
+    if _AVOIDS_DEPRECATED.match(view.user_agent):
+        return set()
+    hidden = set(view.held_back) - set(tags.values())
+    if _PREFERS_LATEST.match(view.user_agent) and "latest" in tags:
+        return {version for version in hidden if _precedence(version) < _precedence(tags["latest"])}
+    return hidden
 
 
 def _fields(body: bytes) -> dict[str, msgspec.Raw]:

@@ -105,8 +105,9 @@ class NodeProject(Project):
         self.lockfile.unlink(missing_ok=True)
 
     def installed(self, name):
-        manifest = self.folder / "node_modules" / name / "package.json"
-        return json.loads(manifest.read_text("utf-8-sig"))["version"] if manifest.exists() else None
+        # pnpm keeps indirect dependencies out of sight.
+        places = (self.folder / folder / name / "package.json" for folder in ("node_modules", "node_modules/.pnpm/node_modules"))
+        return next((json.loads(path.read_text("utf-8-sig"))["version"] for path in places if path.exists()), None)
 
 
 class PythonProject(Project):

@@ -63,7 +63,11 @@ def rules(tmp_path_factory):
         (evidence(SCRIPT, provenance=built_by("any/one")), "unsigned_script", "pinned repository"),
         (evidence(SCRIPT, approval=Approval("invalid", detail="an unknown key")), "unsigned_script", "unknown key"),
         (evidence(SCRIPT, sha256="d" * 64, approval=SIGNED), "unsigned_script", "revoked in the policy"),
-        (evidence(SCRIPT, "pinned", approval=WITHDRAWN, provenance=built_by("org/pinned")), "unsigned_script", "revoked"),
+        (
+            evidence(SCRIPT, "pinned", approval=WITHDRAWN, provenance=built_by("org/pinned")),
+            "unsigned_script",
+            "revoked",
+        ),
     ],
 )
 def test_the_first_row_that_matches_refuses_and_says_why(rules, case, violation, words):
