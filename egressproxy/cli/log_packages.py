@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from egressproxy.packages.trust.subject import label
 from egressproxy.text import plural, printable
 from egressproxy.trace.record import Record
 
@@ -26,13 +27,11 @@ def installs(records: Iterable[Record]) -> list[Record]:
     return sorted(found.values(), key=lambda record: (_label(record["package"]), record["time"]))
 
 
-def show(records: Iterable[Record]) -> None:
+def show(records: Iterable[Record]) -> bool:
+    """Says whether there was anything to show."""
     found = installs(records)
     installed = [record for record in found if record["verdict"] != "block"]
     refused = [record for record in found if record["verdict"] == "block"]
-    if not found:
-        click.echo("No package was installed or refused.")
-        return
     widths = [max(map(len, column)) for column in zip(_COLUMNS, *map(_cells, found), strict=True)]
     for title, group in ("installed", installed), ("refused", refused):
         if group:
@@ -43,12 +42,11 @@ def show(records: Iterable[Record]) -> None:
                 for note, colour in _notes(record):
                     click.secho(f"    {printable(note)}", fg=colour)
             click.echo()
+    return bool(found)
 
 
 def _label(package: dict[str, Any]) -> str:
-    return (
-        f"{package['ecosystem']}:{package['name']}{'==' if package['ecosystem'] == 'pypi' else '@'}{package['version']}"
-    )
+    return label(package["ecosystem"], package["name"], package["version"])
 
 
 def _cells(record: Record) -> tuple[str, ...]:

@@ -66,10 +66,13 @@ def command(settings: Settings) -> None:
 
 @command.command()
 @_targets
+@click.option("--show", multiple=True, metavar="PATH", help="Also print this file of the package, such as install.js.")
 @_json
 @_machine_options
 @common_options
-def inspect(settings: Settings, arguments: tuple[str, ...], as_json: bool, machine: Machine) -> None:
+def inspect(
+    settings: Settings, arguments: tuple[str, ...], show: tuple[str, ...], as_json: bool, machine: Machine
+) -> None:
     """Show what a file or a release would run.
 
     Exits 1 if a file runs code, fetches code or is malformed, or if the gate would refuse a release.
@@ -82,14 +85,16 @@ def inspect(settings: Settings, arguments: tuple[str, ...], as_json: bool, machi
     survey = Survey()
     if targets.releases:
         surveyor = _surveyor(settings, settings.load_policy(), machine)
-        survey = replace(surveyor, with_provenance=True).releases(targets.releases)
-    survey.items[:0] = [examine_file(path, Limits()) for path in targets.artifacts]
+        survey = replace(surveyor, with_provenance=True, show=show).releases(targets.releases)
+    survey.items[:0] = [examine_file(path, Limits(), show) for path in targets.artifacts]
     if as_json:
         click.echo(json.dumps(report.as_json(survey), indent=2))
     else:
         for item in survey.items:
             report.show_item(item)
         report.note_other_files(survey)
+    if show and not any(item.contents or item.findings is None for item in survey.items):
+        raise EgressError(f"There is no {' or '.join(show)} in it. Give a path from the package's root folder.")
     sys.exit(any(item.needs_attention for item in survey.items))
 
 

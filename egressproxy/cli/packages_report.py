@@ -1,5 +1,6 @@
 """How the `packages` commands show artifacts. A package chooses most of this text, so all of it is made printable."""
 
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 JSON_VERSION = 1
 _MAX_UNCHECKED = 30
+# A refusal starts with the release and its first script, which the rows above it already give.
+_REPEATED = re.compile(r"^(?:npm|pypi):\S+ (?:runs code at install \(.*\) and (?=has |is not |its ))?")
 
 
 def say(text: str, *, err: bool = False, **style: Any) -> None:
@@ -46,9 +49,14 @@ def show_item(item: "Item") -> None:
     if item.provenance:
         _rows("provenance", [item.provenance.detail])
     if item.refusal:
-        _rows("refused", [f"{item.refusal.violation}: {item.refusal.detail}"], fg="red")
+        _rows("refused", [f"{item.refusal.violation}: {_REPEATED.sub('', item.refusal.detail)}"], fg="red")
     elif item.judged:
         _rows("allowed", [f"signer: {item.signer}" if item.signer else "needs no signature"], fg="green")
+    for name, text in item.contents:
+        _rows("file", [name])
+        # The margin keeps a file from imitating the rows above.
+        for line in text.replace("\r\n", "\n").removesuffix("\n").split("\n"):
+            say(f"  | {line.expandtabs(4)}")
     click.echo()
 
 
@@ -129,5 +137,6 @@ def _item_json(item: "Item") -> dict[str, Any]:
         "violation_type": item.refusal.violation if item.refusal else None,
         "detail": item.refusal.detail if item.refusal else None,
         "signer": item.signer,
+        "files": [{"path": name, "text": text} for name, text in item.contents],
         "provenance": {"state": provenance.state, "detail": provenance.detail} if provenance else None,
     }

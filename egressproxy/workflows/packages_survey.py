@@ -1,6 +1,7 @@
 """Asks the gate about many releases at once, with no proxy running and nothing installed."""
 
 import asyncio
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 from egressproxy.errors import EgressError
 from egressproxy.net.failure import UpstreamFailure
 from egressproxy.net.fetcher import open_fetcher
+from egressproxy.packages.downloads import limits_of
 from egressproxy.packages.entry import Entry
 from egressproxy.packages.gate import Gate
 from egressproxy.packages.lockfiles import Locked, Machine, read_lockfile
@@ -19,7 +21,7 @@ from egressproxy.packages.upstream import MirrorError
 from egressproxy.policy.model import Policy
 from egressproxy.refusal import Refused
 from egressproxy.state import State
-from egressproxy.workflows.packages_targets import Item
+from egressproxy.workflows.packages_targets import Item, contents_of
 
 _AT_ONCE = 8
 
@@ -49,6 +51,7 @@ class Surveyor:
     machine: Machine
     progress: Progress
     with_provenance: bool = False
+    show: Sequence[str] = ()
 
     def releases(self, releases: Sequence[Locked]) -> Survey:
         """Releases that the user named. Each must be found, and a Python one includes its sdist."""
@@ -126,6 +129,13 @@ class Surveyor:
         remote = findings.remote_dependencies(lambda url: bool(on_mirror(rules, "npm", url))) if findings else ()
         revoked = subject.sha256 in rules.revoked or (approval is not None and approval.state == "revoked")
         item = Item(subject, findings, tuple(map(str, remote)), examined.refusal, examined.signer, revoked)
+        if self.show and findings:
+            with tempfile.NamedTemporaryFile() as copy:
+                async for piece in examined.blob.stream(range(examined.blob.size)):
+                    copy.write(piece)
+                copy.flush()
+                contents = contents_of(Path(copy.name), entry.ecosystem, entry.filename, self.show, limits_of(rules))
+            item = replace(item, contents=contents)
         if self.with_provenance:
             provenance = examined.evidence.provenance or await gate.provenance(rules, subject, entry.mirror)
             return replace(item, provenance=provenance)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from egressproxy.packages.filenames import (
     releases_named,
 )
 from egressproxy.packages.inspect import Findings, Limits, Malformed, inspect_artifact
+from egressproxy.packages.inspect.contents import read_files
 from egressproxy.packages.inspect.streams import pieces
 from egressproxy.packages.lockfiles import Locked
 from egressproxy.packages.trust import Provenance, Subject
@@ -42,6 +44,8 @@ class Item:
     provenance: Provenance | None = None
     judged: bool = True
     """False for a file on disk: the verdict also depends on its date and metadata, which only a mirror has."""
+    contents: tuple[tuple[str, str], ...] = ()
+    """The name and text of the files in it that the user asked to see."""
 
     @property
     def runs(self) -> list[str]:
@@ -77,7 +81,7 @@ class Targets:
         return found
 
 
-def examine_file(path: Path, limits: Limits) -> Item:
+def examine_file(path: Path, limits: Limits, show: Sequence[str] = ()) -> Item:
     """A `.tgz` is taken for an npm package, and any other archive for a Python one."""
     ecosystem = "npm" if path.name.lower().endswith(".tgz") else "pypi"
     if not path.is_file():
@@ -96,11 +100,22 @@ def examine_file(path: Path, limits: Limits) -> Item:
             findings = inspect_artifact(Path(copy.name), ecosystem, path.name, limits)
         except Malformed as error:
             refusal = Refusal(Violation.PACKAGE_MALFORMED, f"{path.name} cannot be checked: {error}")
+        contents = contents_of(Path(copy.name), ecosystem, path.name, show, limits) if findings and show else ()
     subject = Subject(
         ecosystem, *_release(ecosystem, path, findings), path.name, sha256.hexdigest(), sha512.hexdigest()
     )
     remote = tuple(map(str, findings.remote)) if findings else ()
-    return Item(subject, findings, remote, refusal, judged=False)
+    return Item(subject, findings, remote, refusal, judged=False, contents=contents)
+
+
+def contents_of(
+    path: Path, ecosystem: str, filename: str, show: Sequence[str], limits: Limits
+) -> tuple[tuple[str, str], ...]:
+    try:
+        files = read_files(path, ecosystem, filename, show, limits)
+        return tuple((name, content.decode("utf-8-sig", "backslashreplace")) for name, content in files)
+    except Malformed as error:
+        raise EgressError(f"Cannot show that part of {filename}: {error}.") from error
 
 
 def _release(ecosystem: str, path: Path, findings: Findings | None) -> tuple[str, str]:

@@ -1,17 +1,12 @@
-"""An operator's desk: a policy, a key, a mirror of static files, and the `packages` command."""
+"""An operator's desk: a policy, a key and the `packages` command."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 from egressproxy import signing
-from tests.packages.registries import days_ago, dist_of
+from tests.packages.registries import dist_of
 from tests.support.tools import ROOT
 
 POLICY = """\
@@ -27,46 +22,6 @@ packages:
   signers:
     - {{packages: ["npm:*", "pypi:*"], key: operator.pub}}
 """
-
-
-class _Quiet(SimpleHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 64
-
-
-class StaticMirror:
-    def __init__(self, folder, url):
-        self.folder, self.url = folder, url
-
-    def put(self, path, content):
-        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / path).write_bytes(content)
-
-    def publish(self, artifact, age=30):
-        if artifact.ecosystem == "npm":
-            path = f"tarballs/{artifact.name}/-/{artifact.filename}"
-            version = {**artifact.manifest, "dist": dist_of(artifact, f"{self.url}/{path}")}
-            page = {"versions": {artifact.version: version}, "time": {artifact.version: days_ago(age)}}
-            self.put(f"npm/{artifact.name}", json.dumps(page).encode())
-        else:
-            path, page = f"files/{artifact.filename}", f"simple/{artifact.name}/index.html"
-            link = f'<a href="/{path}#sha256={hashlib.sha256(artifact.data).hexdigest()}">{artifact.filename}</a>'
-            earlier = (self.folder / page).read_bytes() if (self.folder / page).exists() else b""
-            self.put(page, earlier + link.encode())
-        self.put(path, artifact.data)
-        return artifact
-
-
-@contextmanager
-def static_mirror(folder):
-    with _Server(("127.0.0.1", 0), partial(_Quiet, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield StaticMirror(folder, f"http://127.0.0.1:{server.server_port}")
-        server.shutdown()
 
 
 class Desk:

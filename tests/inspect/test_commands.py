@@ -6,10 +6,12 @@ import pytest
 
 from egressproxy import signing
 from egressproxy.calls.ancestry import MARKER
+from egressproxy.packages.trust import signature_path
 from egressproxy.state import State
 from egressproxy.trace.reader import Filter, Reader
 from tests.inspect.attested import OLD, PLAYWRIGHT, PYPI
-from tests.inspect.desk import Desk, static_mirror
+from tests.inspect.desk import Desk
+from tests.packages.mirror import Mirror
 from tests.support.artifacts import AMBIGUOUS_NPM, NPM_TRIGGERS, npm_package, sdist, wheel
 
 CLEAN = npm_package("@scope/clean", files={"CLAUDE.md": "notes"})
@@ -17,8 +19,8 @@ NATIVE = NPM_TRIGGERS["postinstall"]("native", "M")
 
 
 @pytest.fixture
-def mirror(tmp_path):
-    with static_mirror(tmp_path / "mirror") as running:
+def mirror():
+    with Mirror("127.0.0.1") as running:
         running.publish(CLEAN)
         running.publish(NATIVE)
         yield running
@@ -26,7 +28,7 @@ def mirror(tmp_path):
 
 @pytest.fixture
 def desk(tmp_path, mirror):
-    return Desk(tmp_path, f"{mirror.url}/npm/", f"{mirror.url}/simple/")
+    return Desk(tmp_path, f"{mirror.origin}/npm/", f"{mirror.origin}/simple/")
 
 
 def test_inspect_shows_what_a_file_would_run_with_no_policy(desk):
@@ -38,6 +40,18 @@ def test_inspect_shows_what_a_file_would_run_with_no_policy(desk):
     assert "npm:native@1.0.0" in shown and "postinstall: touch 'M'" in shown
     assert hashlib.sha256(NATIVE.data).hexdigest() in shown
     assert "package_malformed: broken-1.0.0.tgz cannot be checked: more data follows" in shown
+
+
+def test_a_script_can_be_read_before_it_is_signed_and_cannot_hide_behind_a_decoy(desk, mirror):
+    mirror.publish(npm_package("built", files={"install.js": "decoy()\n", "./Install.js": "real()\x1b[2K\n"}))
+    python = wheel("built", files={"install.js": "in a wheel"}).write(desk.folder)
+    shown = desk.packages("inspect", "npm:built@1.0.0", python, "--show", "install.js")
+    assert [line for line in shown.splitlines() if line.startswith("  | ")] == [
+        "  | in a wheel",
+        "  | decoy()",
+        "  | real()\\x1b[2K",
+    ]
+    assert "no setup.py" in desk.packages("inspect", sdist("built").write(desk.folder), "--show", "setup.py", code=2)
 
 
 def test_a_signed_file_is_allowed_until_it_is_revoked_and_the_trace_has_both(desk, mirror):
@@ -108,7 +122,7 @@ def test_a_scan_that_could_not_check_everything_does_not_pass(desk, mirror):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         desk.policy.write_text(
-            desk.policy.read_text().replace(mirror.url, f"http://127.0.0.1:{closed.getsockname()[1]}")
+            desk.policy.read_text().replace(mirror.origin, f"http://127.0.0.1:{closed.getsockname()[1]}")
         )
         assert "0 allowed, 0 refused, 1 not checked" in desk.packages("scan", desk.lock(CLEAN), code=1)
 
@@ -131,8 +145,10 @@ def test_a_tool_call_cannot_sign_or_revoke(desk, action):
 
 @pytest.mark.slow
 def test_signatures_made_away_from_the_proxy_count_once_published_at_a_url(desk, mirror):
-    desk.policy.write_text(desk.policy.read_text().replace("attestations/", f"{mirror.url}/approved/"))
-    file, out = NATIVE.write(desk.folder), mirror.folder / "approved"
+    desk.policy.write_text(desk.policy.read_text().replace("attestations/", f"{mirror.origin}/approved/"))
+    file, out = NATIVE.write(desk.folder), desk.folder / "approved"
+    path = signature_path(hashlib.sha256(NATIVE.data).hexdigest())
+    mirror.pages[f"/approved/{path}"] = lambda _: (out / path).read_bytes()
     assert "--out" in desk.packages("sign", "--key", desk.key, file, code=2)
     policy = desk.environment.pop("EGRESSPROXY_POLICY")
     desk.packages("sign", "--key", desk.key, file, "--out", out)
@@ -143,9 +159,9 @@ def test_signatures_made_away_from_the_proxy_count_once_published_at_a_url(desk,
 
 @pytest.mark.slow
 def test_proposed_pins_admit_a_real_release_until_it_is_revoked(desk, mirror):
-    mirror.put("npm/-/npm/v1/attestations/@playwright/cli@0.1.1", PLAYWRIGHT.document())
-    mirror.put("npm/-/npm/v1/attestations/sigstore@0.4.0", OLD.document())
-    mirror.put(f"integrity/pypi-attestations/0.0.19/{PYPI.filename}/provenance", PYPI.document())
+    mirror.pages["/npm/-/npm/v1/attestations/@playwright/cli@0.1.1"] = PLAYWRIGHT.document()
+    mirror.pages["/npm/-/npm/v1/attestations/sigstore@0.4.0"] = OLD.document()
+    mirror.pages[f"/integrity/pypi-attestations/0.0.19/{PYPI.filename}/provenance"] = PYPI.document()
     playwright, old, _ = (mirror.publish(case.artifact()) for case in (PLAYWRIGHT, OLD, PYPI))
     release = "pypi:pypi-attestations==0.0.19"
     assert desk.verdicts("inspect", release, code=1) == {PYPI.filename: "unsigned_script"}

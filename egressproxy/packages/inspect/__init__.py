@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from egressproxy.packages.inspect import sdist
 from egressproxy.packages.inspect.findings import FINDINGS_VERSION, Findings, RemoteDependency, Script
-from egressproxy.packages.inspect.limits import Limits, Malformed, quoted
+from egressproxy.packages.inspect.limits import Limits, Malformed
 from egressproxy.packages.inspect.npm import inspect_npm_metadata, inspect_tarball
+from egressproxy.packages.inspect.sdist import inspect_sdist
 from egressproxy.packages.inspect.wheel import inspect_wheel, inspect_wheel_metadata
 
 __all__ = [
@@ -32,7 +32,4 @@ def inspect_artifact(path: Path, ecosystem: str, filename: str, limits: Limits =
             return inspect_tarball(file, size, limits)
         if filename.lower().endswith(".whl"):
             return inspect_wheel(file, size, filename, limits)
-        for ending, compression in sdist.FORMATS.items():
-            if filename.lower().endswith(ending):
-                return sdist.inspect_sdist(file, size, compression, limits)
-    raise Malformed(f"{quoted(filename)} is neither a wheel nor a source distribution")
+        return inspect_sdist(file, size, filename, limits)

@@ -85,7 +85,7 @@ class _Tarball:
             raise Malformed("the file is not a gzip archive")
         self._file.seek(0)
         for entry in tar.entries(decompress(self._file, "gzip"), Budget(self._limits, self._size)):
-            yield entry, _destinations(entry)
+            yield entry, destinations(entry)
 
     def _read_root(self) -> bool:
         has_modules = False
@@ -200,7 +200,7 @@ class _Tarball:
                     pending.append(target)
 
 
-def _destinations(entry: tar.Entry) -> list[Parts]:
+def destinations(entry: tar.Entry) -> list[Parts]:
     """Each path below the package at which some client would put an entry."""
     found = []
     for name in dict.fromkeys((entry.name, entry.short_name)):

@@ -6,14 +6,14 @@ from typing import BinaryIO
 
 from egressproxy.packages.inspect import tar
 from egressproxy.packages.inspect.findings import Collector, Findings
-from egressproxy.packages.inspect.limits import MIB, Budget, Limits, Malformed
+from egressproxy.packages.inspect.limits import MIB, Budget, Limits, Malformed, quoted
 from egressproxy.packages.inspect.paths import Parts, is_agent_file, split
 from egressproxy.packages.inspect.streams import decompress
 from egressproxy.packages.inspect.wheel import read_metadata
 from egressproxy.packages.inspect.zip import Archive
 
 # The tar compression of each ending that clients accept; None stands for a zip archive.
-FORMATS = {
+_FORMATS = {
     ".tar.gz": "gzip",
     ".tgz": "gzip",
     ".tar.bz2": "bzip2",
@@ -27,12 +27,19 @@ FORMATS = {
 _READ = (("PKG-INFO",), ("pyproject.toml",))
 
 
-def inspect_sdist(file: BinaryIO, size: int, compression: str | None, limits: Limits) -> Findings:
+def compression_of(filename: str) -> str | None:
+    for ending, compression in _FORMATS.items():
+        if filename.lower().endswith(ending):
+            return compression
+    raise Malformed(f"{quoted(filename)} is neither a wheel nor a source distribution")
+
+
+def inspect_sdist(file: BinaryIO, size: int, filename: str, limits: Limits) -> Findings:
     found = Collector(limits)
     identity: tuple[str | None, str | None] = (None, None)
     backend = None
     has_setup = has_files = False
-    for path, content in _files(file, compression, Budget(limits, size)):
+    for path, content in _files(file, compression_of(filename), Budget(limits, size)):
         has_files = True
         if is_agent_file(path):
             found.agent_file("/".join(path))
