@@ -43,6 +43,8 @@ class Approval:
 
     @property
     def whom(self) -> str:
+        if self.path:
+            return f"session {self.session}"
         if not self.one_call:
             return f"tool {self.tool}"
         if self.call_id:

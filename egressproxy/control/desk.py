@@ -106,6 +106,9 @@ class Desk:
             policy = await self._policy()
             asked = as_record(proposal)
             if proposal.kind == "write":
+                if scope.for_good:
+                    raise EgressError("A change to a file is approved for a time, not for good. Leave out --always.")
+                scope = Scope(seconds=scope.seconds or DEFAULT_SECONDS)
                 done = await self._lend(
                     asked, scope, {"proposal": proposal.id}, path=proposal.target, digest=proposal.digest
                 )

@@ -27,6 +27,8 @@ class Hindsight:
     """What would refuse the request even with a rule for it."""
     rule: Rule | None
     for_mirror: bool
+    noted: bool
+    """A check that is set to record, and not to block, objected to it."""
 
     @property
     def refusal(self) -> Refusal | None:
@@ -35,7 +37,7 @@ class Hindsight:
     def verdict(self, policy: Policy) -> str:
         refusals = [refusal for refusal in (self.by_rules, self.beyond_rules) if refusal]
         if not refusals:
-            return "allow"
+            return "would_block" if self.noted else "allow"
         return "would_block" if policy.audit and all(refusal.relaxable for refusal in refusals) else "block"
 
 
@@ -57,8 +59,10 @@ def rejudge(policy: Policy, record: Mapping[str, Any]) -> Hindsight | None:
     if for_mirror and attempt.host_only and by_rules and by_rules.violation is Violation.NOT_ALLOWED:
         entry = policy.tools.find(tool)
         by_rules = None if entry and entry.packages else by_rules
-    beyond = _finding(record) or (None if for_mirror else _vet(policy, target.host, record))
-    return Hindsight(attempt, by_rules, beyond, decision.rule if decision.allowed else None, for_mirror)
+    finding = _finding(record)
+    noted = finding is not None and record["verdict"] == "would_block" and not finding.relaxable
+    beyond = (None if noted else finding) or (None if for_mirror else _vet(policy, target.host, record))
+    return Hindsight(attempt, by_rules, beyond, decision.rule if decision.allowed else None, for_mirror, noted)
 
 
 def _vet(policy: Policy, host: str, record: Mapping[str, Any]) -> Refusal | None:
@@ -81,5 +85,5 @@ def _finding(record: Mapping[str, Any]) -> Refusal | None:
         "DNS baseline" in detail or "does not grant" in detail
     ):
         return None
-    refusal = Refusal(violation, detail, record.get("rule"))
-    return refusal if record["verdict"] == "block" or refusal.relaxable else None
+    firm = violation is Violation.PROTOCOL_NOT_ALLOWED and record["verdict"] == "block"
+    return Refusal(violation, detail, record.get("rule"), firm=firm)

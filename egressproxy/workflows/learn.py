@@ -86,8 +86,11 @@ class Lesson:
             return attempt.obstacle
         if found.by_rules and record["kind"] == "tunnel":
             return "a tunnel is not inspected, so its rule is left for you to write"
-        if found.by_rules and record["verdict"] == "block" and not (self.include_blocked or attempt.host_only):
-            return "it was blocked; --include-blocked learns it"
+        if found.by_rules and not (self.include_blocked or attempt.host_only):
+            if record["verdict"] == "block":
+                return "it was blocked; --include-blocked learns it"
+            if (record["rule"] or "").startswith("approval "):
+                return "it was approved only for a while; --include-blocked learns it"
         return None
 
     def _entry(self, tool: str, rules: list[tuple[RuleSpec, int]]) -> Iterator[str]:

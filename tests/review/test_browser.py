@@ -130,6 +130,15 @@ def test_what_an_agent_wrote_stays_text_in_every_view(page, proxy):
         assert page.locator("main :is(img, script, svg, hr, b, i, u)").count() == 0
 
 
+def test_traffic_with_no_call_is_reached_from_the_overview(page, make_proxy, origin):
+    bare = make_proxy('tools: {default: {allow: ["ok.test:*"]}}', "--console", "127.0.0.1:0")
+    bare.request(None, origin.url("ok.test", "/bare"))
+    page.goto(with_query(link_of(bare), "view=overview"))
+    page.get_by_role("link", name="1 allowed").click()
+    expect(page.locator(".detail h2")).to_have_text("Outside any call")
+    expect(page.locator("summary")).to_contain_text("/bare")
+
+
 def test_without_the_token_the_page_shows_nothing_until_the_link_is_pasted(page, stored):
     page.goto(stored.partition("#")[0])
     expect(page.get_by_text("This console needs its token")).to_be_visible()

@@ -31,7 +31,7 @@ def record(proxy, origin):
 @pytest.mark.parametrize("header", [None, "Bearer ", "Bearer wrong", "Bearer \xe9"])
 def test_no_data_and_no_decision_without_the_token(link, header):
     headers = {"Authorization": header}
-    for path in ("status", "blocked", "calls", "call", "review", "overview", "proposals"):
+    for path in ("status", "blocked", "calls", "call", "loose", "review", "overview", "proposals"):
         assert api(link, path, headers).status_code == 401
     for path in ("allow", "approve", "reject", "withdraw", "export"):
         assert api(link, path, headers, json={}).status_code == 401

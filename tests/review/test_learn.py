@@ -123,6 +123,7 @@ def test_no_wildcard_covers_a_public_suffix_or_shared_hosting(learn, parent):
         (seen("https://a.example/", dns={"answers": ["10.0.0.1"], "cnames": []}), "private_address"),
         (seen("http://10.0.0.1/"), "private address"),
         (seen("https://a.example/", verdict="block"), "--include-blocked"),
+        (seen("https://a.example/", verdict="allow", violation_type=None, rule="approval 1f"), "for a while"),
         (seen("https://a.example/", tool="mcp__*"), "other tools"),
         (seen("https://a.example/", tool="mcp__x", kind="dns", port=None), "no request followed"),
     ],
@@ -142,6 +143,13 @@ def test_websockets_and_overridden_methods_are_learned_as_the_rules_see_them(lea
     override = seen("https://a.example/x", "POST", headers=[["X-HTTP-Method-Override", "delete"]])
     text, _, _ = learn([seen("https://a.example/ws", websocket=True), override])
     assert [rule["methods"] for rule in allow_list(text)] == [["WEBSOCKET"], ["DELETE", "POST"]]
+
+
+def test_a_check_that_only_records_neither_stops_learning_nor_shows_as_a_change(learn):
+    records = [seen("https://a.example/", violation_type="untrusted_spec")]
+    _, policy, flags = learn(records)
+    assert not flags
+    assert list(Replay(policy).changes(records)) == []
 
 
 SEGMENTS = st.sampled_from(

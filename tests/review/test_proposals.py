@@ -231,6 +231,19 @@ def test_an_agents_words_reach_the_terminal_as_text_and_without_the_query(proxy)
     assert "\x1b" not in listed and secret not in listed
 
 
+def test_a_change_to_a_protected_file_is_approved_for_its_session_and_content_and_never_for_good(proxy):
+    async def decide(desk):
+        asked = {"kind": "write", "tool": "Write", "call_id": "c", "session": "w", "target": "/etc/x", "digest": "d1"}
+        proposal = await desk.proposals.file(**asked, reason="protected", change="+ a line")
+        with pytest.raises(EgressError, match="not for good"):
+            await desk.approve(proposal.id, Scope())
+        assert "for session w" in await desk.approve(proposal.id, Scope(one_call=True))
+        return [bool(desk.approvals.write(session, "/etc/x", digest)) for session, digest in retries]
+
+    retries = [("w", "d1"), ("w", "d2"), ("other", "d1")]
+    assert at_desk(proxy, decide) == [True, False, False]
+
+
 def test_an_agent_cannot_approve_from_inside_a_call(proxy):
     before = proxy.policy.read_text()
     result = proxy.run("Bash", "egressproxy", "allow", "--tool", "Bash", "self.test")

@@ -32,14 +32,14 @@ class Api:
         self._desk, self._policy = desk, policy
 
     def routes(self) -> list[web.RouteDef]:
-        views = {"blocked": queries.blocked, "calls": queries.calls, "overview": queries.overview}
+        views = (queries.blocked, queries.calls, queries.loose, queries.overview)
         decisions = {"allow": self._allow, "approve": self._approve, "reject": self._reject, "withdraw": self._withdraw}
         return [
             web.get("/api/status", self._status),
             web.get("/api/review", self._review),
             web.get("/api/call", self._call),
             web.get("/api/proposals", self._proposals),
-            *(web.get(f"/api/{name}", self._view(query)) for name, query in views.items()),
+            *(web.get(f"/api/{query.__name__}", self._view(query)) for query in views),
             *(web.post(f"/api/{name}", _decision(decide)) for name, decide in decisions.items()),
         ]
 

@@ -78,8 +78,8 @@ def calls(reader: Reader, where: Filter) -> Json:
         latest = list(islice(found, MAX_CALLS + 1))
     else:
         latest = list(islice(reader.calls(where, newest_first=True), MAX_CALLS + 1))
-    # A call that was opened again under its id is one row.
-    rows = {call["call_id"]: call for call in reversed(latest[:MAX_CALLS])}
+    # A call that was opened again under its id is one row. A standing credential's traffic is under `loose`.
+    rows = {call["call_id"]: call for call in reversed(latest[:MAX_CALLS]) if not call.get("standing")}
     for call_id, call in rows.items():
         own = Filter(call_id=call_id)
         call["connections"] = sum(group.count for group in reader.groups(own, ("host",)) if group.key["host"])
@@ -91,6 +91,13 @@ def call(reader: Reader, call_id: str) -> Json:
     records = list(reader.records(Filter(call_id=call_id), limit=MAX_RECORDS + 1))
     shown = [record for record in records[:MAX_RECORDS] if record["kind"] != "admin"]
     return {"call": find_call(reader, call_id), "records": shown, "more": len(records) > MAX_RECORDS}
+
+
+def loose(reader: Reader, where: Filter) -> Json:
+    """The connections among the latest records that belong to no single call."""
+    latest = list(reader.records(where, newest_first=True, limit=MAX_RECORDS + 1))
+    shown = [record for record in latest[:MAX_RECORDS] if record["host"] and not record["call_id"]]
+    return {"call": None, "records": shown[::-1], "more": len(latest) > MAX_RECORDS}
 
 
 def overview(reader: Reader, where: Filter) -> Json:

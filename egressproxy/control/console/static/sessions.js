@@ -3,16 +3,13 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { bytes, destination, millis, path, plural } from "./format.js";
-import { badge, empty, evidence, recordFacts, row, section, split, tool, when } from "./parts.js";
+import { badge, evidence, recordFacts, row, section, split, tool, when } from "./parts.js";
 import { filters, link } from "./route.js";
 
 export async function sessions(route) {
   const { calls, more } = await get("calls", filters(route));
-  if (!calls.length && !route.call) {
-    return empty("No tool calls to show", "Start one with ", h("code", "egressproxy run"), " or ", h("code", "egressproxy agent"), ", or widen the filters.");
-  }
-  const id = route.call ?? calls[0].call_id;
-  if (!route.call) route.pin({ call: id });
+  const id = route.loose ? null : (route.call ?? calls[0]?.call_id ?? null);
+  if (!route.call && !route.loose && id) route.pin({ call: id });
   const rows = [...Map.groupBy(calls, (call) => call.session)].map(([session, members]) => [
     h(
       "p.caption.line",
@@ -22,7 +19,9 @@ export async function sessions(route) {
     members.map((call) => callRow(call, call.call_id === id)),
   ]);
   const rest = more && h("p.caption", "Older calls are left out. Filter by session or tool to see them.");
-  return split("Tool calls", [rows, rest], detail(id, await get("call", { id })));
+  const loose = row("loose", link("sessions", { loose: 1 }), !id, h("strong", "Outside any call"), h("span.soft", "The agent's own traffic, and clients with no credential"));
+  const shown = await (id ? get("call", { id }) : get("loose", filters(route)));
+  return split("Tool calls", [loose, rows, rest], detail(id, shown));
 }
 
 function callRow(call, selected) {
@@ -39,17 +38,17 @@ function detail(id, { call, records, more }) {
   const sum = (field) => records.reduce((total, record) => total + (record[field] ?? 0), 0);
   const hosts = new Set(records.map((record) => record.host).filter(Boolean));
   return [
-    h("header", h("h2", `${call?.tool ?? records[0]?.tool ?? "Unknown"} call`), h("code.soft", id)),
+    h("header", h("h2", id ? `${call?.tool ?? records[0]?.tool ?? "Unknown"} call` : "Outside any call"), h("code.soft", id)),
     call?.summary && h(".card", h("pre.command", call.summary)),
     section(
       "Connections",
       records.length
         ? [
-            h("p.soft", `${more ? "The first " : ""}${plural(records.length, "connection")} to ${plural(hosts.size, "host")} · ${bytes(sum("bytes_out"))} out · ${bytes(sum("bytes_in"))} in`),
+            h("p.soft", `${plural(records.length, "connection")} to ${plural(hosts.size, "host")} · ${bytes(sum("bytes_out"))} out · ${bytes(sum("bytes_in"))} in`),
             waterfall(records),
-            more && h("p.note", "Export to get the rest."),
           ]
-        : h("p.note", "This call made no connection through the proxy."),
+        : !more && h("p.note", "No connection went through the proxy."),
+      more && h("p.note", id ? "Later records are left out. Export to get them all." : "Older records are left out. Narrow the filters, or export."),
     ),
   ];
 }
@@ -79,7 +78,7 @@ function lane(record, start, width) {
       h(
         "span.target",
         h("code", h("span.soft", `${record.method ?? ""} `), h("strong", destination(record)), path(record.url)),
-        h("span.soft", [artifact && `${artifact.name} ${artifact.version ?? ""}`, refused ? record.detail : record.address].filter(Boolean).join(" · ")),
+        h("span.soft", [!record.call_id && record.tool, artifact && `${artifact.name} ${artifact.version ?? ""}`, refused ? record.detail : record.address].filter(Boolean).join(" · ")),
       ),
       h("span.track", h("span.bar", { "--start": start, "--width": width, "data-tone": tone })),
       h("span.took.soft", record.duration_ms != null && millis(record.duration_ms)),
@@ -87,7 +86,7 @@ function lane(record, start, width) {
     h(
       ".inside",
       recordFacts(record),
-      h("p.line.soft", h("span.grow", `Call ${evidence(record)}`), refused && h("a", { href: link("blocked", { record: record.id }) }, "Review this refusal →")),
+      h("p.line.soft", h("span.grow", `Attribution: ${evidence(record)}`), refused && h("a", { href: link("blocked", { record: record.id }) }, "Review this refusal →")),
     ),
   );
 }
