@@ -69,8 +69,4 @@ def _show(reader: Reader, records: Iterable[Record], as_json: bool, packages: bo
 
         show(records)
         return True
-    callers = review.fold(records)
-    for caller, groups in callers.items():
-        lines = [line for repeats in groups for line in review.lines(reader, repeats)]
-        click.echo("\n".join([review.heading(reader, caller, groups[0].sample[0]), *lines, ""]))
-    return bool(callers)
+    return review.print_by_call(reader, records)

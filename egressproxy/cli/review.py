@@ -49,7 +49,16 @@ def fold(records: Iterable[Record]) -> dict[Caller, list[Repeats]]:
     return {caller: list(groups.values()) for caller, groups in callers.items()}
 
 
-def heading(reader: "Reader", caller: Caller, first: Record) -> str:
+def print_by_call(reader: "Reader", records: Iterable[Record]) -> bool:
+    """Returns whether there was anything to print."""
+    callers = fold(records)
+    for caller, groups in callers.items():
+        body = [line for repeats in groups for line in _lines(reader, repeats)]
+        click.echo("\n".join([_heading(reader, caller, groups[0].sample[0]), *body, ""]))
+    return bool(callers)
+
+
+def _heading(reader: "Reader", caller: Caller, first: Record) -> str:
     from egressproxy.trace.reader import Filter
 
     session, tool, call_id = caller
@@ -67,7 +76,7 @@ def heading(reader: "Reader", caller: Caller, first: Record) -> str:
     return "  ".join(parts)
 
 
-def lines(reader: "Reader", repeats: Repeats) -> Iterator[str]:
+def _lines(reader: "Reader", repeats: Repeats) -> Iterator[str]:
     first = repeats.sample[0]
     label, colour = _LABELS[first["verdict"]]
     others = len(repeats.sample) - 1

@@ -56,11 +56,11 @@ class Daemon:
         self._refusals = logs.LiveRefusals(every_one=config.json_logs)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[AsyncExitStack]:
         async with self._stack:
             await self._start()
             try:
-                yield
+                yield self._stack
             finally:
                 self._metrics.draining = True
                 self._supervisor.cancel()

@@ -37,6 +37,8 @@ class Tunnel:
                 if announce:
                     self._client.send(ESTABLISHED)
                 await self._relay(upstream)
+        except (ConnectionResetError, BrokenPipeError):
+            pass  # Many TLS clients end this way, by closing before the server's last record is read.
         except (OSError, EOFError) as error:
             pipeline.finish(ex, f"the tunnel broke: {getattr(error, 'strerror', None) or error}")
         except Exception as error:

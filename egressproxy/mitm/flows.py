@@ -96,7 +96,7 @@ def _check_request(request: http.Request, names: list[tuple[str, str]]) -> None:
     check_framing(request)
 
 
-def _fields(pairs: Iterable[tuple[str, str]]) -> http.Headers:
+def as_fields(pairs: Iterable[tuple[str, str]]) -> http.Headers:
     headers = http.Headers.__new__(http.Headers)
     headers.fields = tuple((name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs)
     return headers
@@ -122,14 +122,14 @@ def upstream_request(original: http.Request, ex: Exchange, route: Route, http2: 
             authority = target.authority.encode()
             if authorization := route.policy.upstream_proxy.authorization():
                 headers.set("Proxy-Authorization", authorization)
-    scheme, fields = target.scheme.encode(), _fields(headers)
+    scheme, fields = target.scheme.encode(), as_fields(headers)
     return http.Request(
         target.host, target.port, data.method, scheme, authority, data.path, version, fields, None, None, 0, None
     )
 
 
 def apply_response_headers(response: http.Response, headers: Headers) -> None:
-    response.data.headers = _fields(headers)
+    response.data.headers = as_fields(headers)
 
 
 def response_from(reply: Reply, ex: Exchange, *, close: bool) -> http.Response:
@@ -143,4 +143,4 @@ def response_from(reply: Reply, ex: Exchange, *, close: bool) -> http.Response:
     if close:
         headers.set("Connection", "close")
     reason = reply.phrase.encode("latin-1")
-    return http.Response(b"HTTP/1.1", reply.status, reason, _fields(headers), None, None, time.time(), None)
+    return http.Response(b"HTTP/1.1", reply.status, reason, as_fields(headers), None, None, time.time(), None)

@@ -1,0 +1,34 @@
+import sys
+from pathlib import Path
+
+import click
+
+from egressproxy.cli.options import Settings, common_options, policy_key_option
+from egressproxy.text import plural, printable
+
+
+@click.command("check")
+@click.option("--strict", is_flag=True, help="Exit 1 if there is a warning.")
+@policy_key_option
+@common_options
+def command(settings: Settings, strict: bool, policy_key: Path | None) -> None:
+    """Validate the policy, and warn of shadowed rules and wildcards over shared hosting."""
+    from egressproxy.net.trust import client_context
+    from egressproxy.packages import advice
+    from egressproxy.policy import lint, signature
+    from egressproxy.signing import load_public
+
+    policy = settings.load_policy()
+    if policy.tls.upstream_ca:
+        client_context(policy.tls.upstream_ca)
+    if policy_key:
+        signature.verify(policy.path, policy.sources.digests, load_public(policy_key))
+    found = dict.fromkeys([*lint.warnings(policy), *advice.warnings(policy)])
+    for where, problem in found:
+        click.echo(f"{click.style('warning', fg='yellow')}: {printable(where)}: {printable(problem)}")
+    rules = len(policy.deny.rules) + sum(len(tool.allow.rules) + len(tool.deny.rules) for tool in policy.tools)
+    counts = [plural(len(policy.tools.entries), "tool"), plural(rules, "rule")]
+    counts += [plural(len(found), "warning")] if found else []
+    mode = " It is in audit mode, so rules are recorded and not enforced." if policy.audit else ""
+    click.echo(f"{policy.path} is valid: {', '.join(counts)}.{mode}")
+    sys.exit(1 if strict and found else 0)

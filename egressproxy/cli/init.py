@@ -1,0 +1,37 @@
+import os
+
+import click
+
+from egressproxy.cli.options import Settings, common_options, require_operator
+from egressproxy.errors import EgressError
+from egressproxy.state import default_policy
+
+
+@click.command("init")
+@click.option("--force", is_flag=True, help="Replace an existing policy, which is kept as FILE.bak.")
+@click.option("--if-missing", is_flag=True, help="Do nothing if there is a policy already.")
+@click.option("--offline", is_flag=True, help="Do not ask the company's PyPI mirror where its files are.")
+@common_options
+def command(settings: Settings, force: bool, if_missing: bool, offline: bool) -> None:
+    """Write a commented starter policy, with the registries, proxy and CA that you already use."""
+    from egressproxy.files import write_atomic
+    from egressproxy.policy.load import load
+    from egressproxy.workflows.starter import COMPANY_CA, starter
+
+    path = settings.named_policy or default_policy()
+    if path.exists() and if_missing:
+        return
+    require_operator("write the policy")
+    if path.exists() and not force:
+        raise EgressError(f"{path} exists already. Edit it, or replace it with --force.")
+    made = starter(os.environ, settings.state, probe=not offline)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if made.company_ca:
+        write_atomic(path.with_name(COMPANY_CA), made.company_ca, 0o644)
+    policy = load(path, text=made.text)
+    if path.exists():
+        write_atomic(path.with_name(f"{path.name}.bak"), path.read_bytes())
+    write_atomic(path, made.text, 0o644)
+    mirrors = [f"{name} installs come from {mirror.root.url}" for name, mirror in policy.packages.mirrors.items()]
+    click.echo("\n".join([f"Wrote {path}", *(f"  {note}" for note in [*mirrors, *made.notes])]))
+    click.echo("\nNext:\n  egressproxy run --tool Bash -- curl https://example.com\n  egressproxy log --blocked")
