@@ -15,6 +15,7 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _BOTH_CASES_PROXY = ("http_proxy", "https_proxy", "all_proxy", "npm_config_proxy", "npm_config_https_proxy")
 # These beat the proxy that a client's own configuration file names.
 _PROXY = ("PIP_PROXY", "YARN_HTTP_PROXY", "YARN_HTTPS_PROXY", "CARGO_HTTP_PROXY")
+_OPERATORS_OWN = ("EGRESSPROXY_STORE", "EGRESSPROXY_CONTROL_TOKEN")
 _BUNDLE = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
     *("npm_config_cafile", "NPM_CONFIG_CAFILE", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "CODEX_CA_CERTIFICATE"),
@@ -66,7 +67,7 @@ def proxy_variables(proxy_url: str, trust: TrustFiles) -> dict[str, str]:
 
 def child_environment(inherited: Mapping[str, str], call: Mapping[str, str], call_id: str) -> dict[str, str]:
     """The whole environment of a command that runs as a call."""
-    replaced = {name.lower() for name in call}
+    replaced = {name.lower() for name in (*call, *_OPERATORS_OWN)}
     merged = {name: value for name, value in inherited.items() if name.lower() not in replaced} | dict(call)
     if (ssh := inherited.get("GIT_SSH_COMMAND")) and "GIT_SSH_COMMAND" in call:
         merged["GIT_SSH_COMMAND"] = ssh + call["GIT_SSH_COMMAND"].removeprefix("ssh")

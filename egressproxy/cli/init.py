@@ -32,6 +32,6 @@ def command(settings: Settings, force: bool, if_missing: bool, offline: bool) ->
     if path.exists():
         write_atomic(path.with_name(f"{path.name}.bak"), path.read_bytes())
     write_atomic(path, made.text, 0o644)
-    mirrors = [f"{name} installs come from {mirror.root.url}" for name, mirror in policy.packages.mirrors.items()]
+    mirrors = [f"{mirror.ecosystem} installs come from {mirror.root.url}" for mirror in policy.packages.mirrors]
     click.echo("\n".join([f"Wrote {path}", *(f"  {note}" for note in [*mirrors, *made.notes])]))
     click.echo("\nNext:\n  egressproxy run --tool Bash -- curl https://example.com\n  egressproxy log --blocked")

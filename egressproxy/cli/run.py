@@ -53,8 +53,9 @@ def command(
         env = child_environment(os.environ, call.env, call.call_id)
         if isolate:
             names = {"tool": tool, "call_id": call.call_id, "proxy_url": call.proxy_url}
+            policy = sandbox.policy_in_force(client)
             code = sandbox.run_call(
-                state, settings.load_policy(), argv, env, session=session, control_socket=client.socket_path, **names
+                state, policy, argv, env, session=session, control_socket=client.socket_path, **names
             )
         else:
             code = run_command(argv, env)

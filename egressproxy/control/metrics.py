@@ -94,6 +94,8 @@ class Metrics:
     def _obstacle(self) -> str | None:
         if self.draining:
             return "draining"
+        if self._services.shared.failure:
+            return "the store is away"
         return "the trace cannot be written" if self._services.trace.failure else None
 
     def routes(self) -> list[web.RouteDef]:

@@ -20,6 +20,7 @@ from egressproxy.control import calls as call_routes
 from egressproxy.control import server
 from egressproxy.control.metrics import Metrics
 from egressproxy.engine import logs
+from egressproxy.engine.capture import capturing
 from egressproxy.engine.config import Address, Config
 from egressproxy.engine.front import Front
 from egressproxy.engine.policies import Policies, load_verified
@@ -129,6 +130,7 @@ class Daemon:
         api = [*call_routes.routes(services, self._policies.refresh), *server.status_routes(services)]
         api += self._metrics.routes()
         local = server.application(api)
+        await enter(capturing(services, self.front))
         await enter(server.serving_unix(local, services.control_socket))
         if config.control:
             guard = server.bearer(server.control_token(self._state))

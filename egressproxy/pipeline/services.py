@@ -51,6 +51,9 @@ class Services:
     def variables(self, tool: str, call: Call | None = None) -> dict[str, str]:
         """The proxy, CA and registry variables of a call, or of traffic with no credential."""
         variables = proxy_variables(self.proxy_url(call), self.trust)
+        if (upstream := self.policy.upstream_proxy) and upstream.login_variable:
+            # With that login, a command could go to the company's proxy itself.
+            variables[upstream.login_variable] = ""
         for stage in self.stages:
             variables |= stage.variables(tool)
         return variables

@@ -30,7 +30,7 @@ def new_id() -> str:
 
 def assemble(verdict: dict[str, Any], outcome: dict[str, Any] | None = None) -> Record:
     """A record with every field, from the bodies of its events."""
-    record = _BLANK | verdict["data"] | (outcome["data"] if outcome else {})
+    record: Record = _BLANK | verdict["data"] | (outcome["data"] if outcome else {})
     record["id"], record["time"] = verdict["ref"], verdict["time"]
     if record["duration_ms"] is None:
         record["interrupted"] = True
