@@ -31,7 +31,8 @@ _A = "[A-Za-z0-9]"
 _W = "[A-Za-z0-9_-]"
 _H = "[a-f0-9]"
 _B64 = "[A-Za-z0-9+/]"
-_ASSIGN = r"""\\?["']?[ \t]{0,8}[=:> ][ \t]{0,8}\\?["']?"""
+# In a form, a space is written as a plus sign.
+_ASSIGN = r"""\\?["']?[ \t+]{0,8}[=:> +][ \t+]{0,8}\\?["']?"""
 _GITHUB = (
     "github.com",
     "*.github.com",
@@ -99,7 +100,7 @@ KINDS = (
         _B64 + "{40}",
         ALNUM + b"+/=\\\r\n\t ",
     ),
-    Kind("private_key", "Private-Lines: [0-9]+" + _PEM_GAP, _B64 + "{40}", ALNUM + b"+/=\\\r\n"),
+    Kind("private_key", "Private-Lines:[ +][0-9]+" + _PEM_GAP, _B64 + "{40}", ALNUM + b"+/=\\\r\n"),
     Kind("private_key", "AGE-SECRET-KEY-1", "[A-Z0-9]{58}"),
     Kind(
         "database_url",

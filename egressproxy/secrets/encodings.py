@@ -170,10 +170,10 @@ def encodings(values: Iterable[bytes]) -> tuple[Encoding, ...]:
         for value in odd
         for form in base64_cores(value)
     )
-    in_hex = "".join(f"|(?i:{value.hex(' ').replace(' ', _WRAP + '[ :]?')})" for value in odd)
+    in_hex = "".join(f"|(?i:{value.hex(' ').replace(' ', _WRAP + '[ :+]?')})" for value in odd)
     # H4sI and 1f8b08 begin a gzip stream.
     in_base64 = f"(?:{_TEXT_QUAD}{_WRAP}){{6}}|H4sI[A-H]{in_base64}"
-    in_hex = f"(?:{_TEXT_PAIR}{_WRAP}){{20}}|(?:{_TEXT_PAIR}[ :]){{19}}|1[fF]8[bB]080[08]{in_hex}"
+    in_hex = f"(?:{_TEXT_PAIR}{_WRAP}){{20}}|(?:{_TEXT_PAIR}[ :+]){{19}}|1[fF]8[bB]080[08]{in_hex}"
     return (
         Encoding("base64", Pattern(in_base64), _base64),
         Encoding("hex", Pattern(in_hex), _hex),

@@ -8,6 +8,8 @@ from egressproxy.secrets.tunnel import from_base32
 
 _SHORTEST_KIND = 20
 _BASE32 = re.compile(r"[a-z2-7]{13,}")
+# For a token with dots of its own: a dot after a long label is there only because labels have a limit.
+_CUT = re.compile(r"(?<=[^.]{48})\.")
 _AWS_KEY = re.compile(r"\bakia[a-z0-9]{16}")
 
 
@@ -23,7 +25,7 @@ def in_host(detector: Detector, name: str) -> tuple[Match, ...]:
         for start in range(min(len(labels), 4))
         for end in range(max(start + 1, len(labels) - 4), len(labels) + 1)
     }.union(labels)
-    readings = [text.encode(errors="replace") for text in (name, *runs)]
+    readings = [text.encode(errors="replace") for text in (name, _CUT.sub("", name), *runs)]
     for run in map(str.lower, runs):
         readings += [key.upper().encode() for key in _AWS_KEY.findall(run)]
         if found := _BASE32.match(run):

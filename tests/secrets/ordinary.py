@@ -1,5 +1,6 @@
 """Source and lock files that are installed wherever the tests run: Python's library, our dependencies and npm."""
 
+import itertools
 import os
 import shutil
 import sysconfig
@@ -31,5 +32,5 @@ def holds_a_private_key(path):
     lines = [line.strip() for line in path.read_bytes().splitlines()]
     return any(
         line.endswith(b"PRIVATE KEY-----") and b"BEGIN" in line and len(following) in (64, 70, 76)
-        for line, following in zip(lines, lines[1:], strict=False)
+        for line, following in itertools.pairwise(lines)
     )

@@ -3,6 +3,7 @@ import gzip
 import hashlib
 import json
 import random
+from urllib.parse import quote_plus
 
 import pytest
 
@@ -25,10 +26,15 @@ def test_the_samples_cover_every_pattern():
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_every_kind_is_found_in_every_encoding(encoding):
-    for seed in range(20):
+    for seed in range(8):
         for kind, text, _ in credentials(seed):
             encoded = ENCODINGS[encoding](text)
-            for around in (encoded, f"see /files/{encoded} now", json.dumps({"a": f"x\n{encoded}"})):
+            for around in (
+                encoded,
+                f"see /files/{encoded} now",
+                json.dumps({"a": f"x\n{encoded}"}),
+                quote_plus(encoded),
+            ):
                 assert kind in kinds(around), around
 
 

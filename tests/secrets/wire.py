@@ -24,10 +24,7 @@ class Wire:
         # A refusal may arrive, and the connection close, while the body is still being written.
         with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
             self.connection.request("GET" if body is None else "POST", path, body, headers or {})
-        violation = _violation(self.connection.getresponse())
-        if violation and body is not None:
-            self.connection.close()
-        return violation
+        return _violation(self.connection.getresponse())
 
     def visit(self, host):
         connection = http.client.HTTPConnection(*self._proxy, timeout=60)
