@@ -16,6 +16,8 @@ from egressproxy.secrets.encodings import Encoding, encodings, run_end
 from egressproxy.secrets.engine import Pattern, PatternSet, literal
 
 MAX_DEPTH = 4
+#: The fixed cost of looking at one candidate, in bytes scanned.
+STEP = 1024
 TOO_MUCH = "too much encoded data"
 _MAX_INFLATED = 4 << 20
 GZIP = Pattern(r"\x1f\x8b\x08[\x00-\x1f][\x00-\xff]{4}[\x00\x02\x04][\x00-\x13\xff]")
@@ -52,21 +54,23 @@ class Scan:
     unscanned: str | None = None
     #: The data holds a gzip header, which the caller asked to follow itself.
     gzip: bool = False
+    #: What it cost beyond the first pass, in bytes.
+    work: int = 0
 
 
 class _Allowance:
-    """Bounds the decoding that one scan may do, so that crafted input cannot stall the proxy."""
+    """Bounds the work of one scan, in bytes, so that crafted input cannot stall the proxy."""
 
     def __init__(self, size: int) -> None:
-        self._left = 2 * _MAX_INFLATED + 32 * size
+        self._limit = 2 * _MAX_INFLATED + 32 * size
+        self.spent = 0
         self.unscanned: str | None = None
 
     def spend(self, size: int) -> bool:
-        # A reading's fixed cost is about that of scanning 1 KiB.
-        self._left -= size + 1024
-        if self._left < 0:
+        self.spent += size + STEP
+        if self.spent > self._limit:
             self.unscanned = TOO_MUCH
-        return self._left >= 0
+        return self.spent <= self._limit
 
 
 EXACT = Kind(REGISTERED, "", "")
@@ -98,16 +102,16 @@ class Detector:
         deferred = not inflate and self._patterns[1][flagged[-1]] is GZIP
         allowance = _Allowance(len(data))
         matches = self._locate(data, flagged[:-1] if deferred else flagged, 0, allowance)
-        return Scan(_distinct(matches), allowance.unscanned, deferred)
+        return Scan(_distinct(matches), allowance.unscanned, deferred, allowance.spent)
 
     def _locate(self, data: bytes, flagged: list[int], depth: int, allowance: _Allowance) -> list[Match]:
         matches: list[Match] = []
         for index in flagged:
             match self._patterns[1][index]:
                 case int(shape):
-                    matches += _shaped(data, shape)
+                    matches += _shaped(data, shape, allowance)
                 case (str(name), bytes(form)):
-                    matches += _exact(data, name, form)
+                    matches += _exact(data, name, form, allowance)
                 case str(container):
                     allowance.unscanned = container
                 case _ if depth == MAX_DEPTH:
@@ -155,13 +159,17 @@ class Detector:
                     yield replace(match, start=start, end=position, encodings=("gzip", *match.encodings))
 
 
-def _shaped(data: bytes, shape: int) -> Iterable[Match]:
+def _shaped(data: bytes, shape: int, allowance: _Allowance) -> Iterable[Match]:
     kind, whole, body = _SHAPES[shape]
     position = end = 0
     while span := whole.search(data, position):
         start, shortest_end = span
         if shortest_end >= end:
             end = run_end(data, shortest_end, kind.tail)
+        if not allowance.spend(0):
+            # Lookalikes in such numbers are meant to wear the scanner out, so they are no longer excused.
+            yield Match(kind, start, end, data[start:end])
+            return
         body_start, _ = body.search(data[start:shortest_end]) or (0, 0)
         if (
             lookalikes.is_placeholder(kind, data[start + body_start : min(end, shortest_end + 1024)])
@@ -175,11 +183,11 @@ def _shaped(data: bytes, shape: int) -> Iterable[Match]:
             position = end
 
 
-def _exact(data: bytes, name: str, form: bytes) -> Iterable[Match]:
+def _exact(data: bytes, name: str, form: bytes, allowance: _Allowance) -> Iterable[Match]:
     start = data.find(form)
     while start >= 0:
         yield Match(EXACT, start, start + len(form), form, name)
-        start = data.find(form, start + len(form))
+        start = data.find(form, start + len(form)) if allowance.spend(0) else -1
 
 
 def _written_forms(value: bytes) -> set[bytes]:

@@ -9,16 +9,17 @@ from typing import Protocol
 
 from egressproxy.policy.credential_kinds import WORD
 from egressproxy.secrets.decompress import Decompressor, Inflater, Undecodable, codings, decompressor
-from egressproxy.secrets.detect import GZIP, MAX_DEPTH, Detector, Match
+from egressproxy.secrets.detect import GZIP, MAX_DEPTH, STEP, Detector, Match
 from egressproxy.secrets.encodings import REACH, UNBROKEN, run_start
 
-#: A body may expand to this many times its size, and by FREE_EXPANSION more, before scanning gives up.
+#: Expanding and decoding a body may cost this many times its size, and FREE_EXPANSION more, before scanning gives up.
 MAX_RATIO = 100
 FREE_EXPANSION = 16 << 20
 # The label before a credential, such as a private key's first line.
 _LEAD_IN = 512
 # zstd yields nothing of a block, which is up to 128 KiB, until it has all of it.
 _COMPRESSED_HOLD = 128 * 1024 + REACH
+_EXTREME = "extreme compression"
 _RUN = UNBROKEN + b"\r\n\0"
 
 
@@ -57,6 +58,8 @@ class _Text:
     def feed(self, data: bytes) -> None:
         window = self._context + data
         scan = self._body.detector.scan(window, inflate=False)
+        if self._depth:
+            self._body.expansion_left -= scan.work
         for match in scan.matches:
             self._body.observer.found(match)
         if scan.unscanned:
@@ -92,9 +95,6 @@ class _Text:
             self._embedded[1].finish()
 
 
-_EXTREME = f"data compressed by more than {MAX_RATIO} to 1"
-
-
 class _Compressed:
     undecided = _COMPRESSED_HOLD
 
@@ -111,7 +111,7 @@ class _Compressed:
                 raise Undecodable(f"more than {MAX_DEPTH} layers of compression")
             for piece in self._source.feed(data):
                 self._inner.feed(piece)
-                self._body.expansion_left -= len(piece) + 1024
+                self._body.expansion_left -= len(piece) + STEP
                 if self._body.expansion_left < 0:
                     raise Undecodable(_EXTREME)
         except Undecodable as error:

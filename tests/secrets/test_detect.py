@@ -91,6 +91,10 @@ def test_a_flood_of_placeholders_does_not_hide_a_credential():
     assert kinds(("ghp_" + "x" * 36 + " ") * 3000 + TOKEN) == ["github_token"]
 
 
+def test_lookalikes_packed_to_wear_the_scanner_out_are_refused():
+    assert kinds("AKIA" * 20_000) == ["aws_access_key"]
+
+
 def test_a_prefix_that_turns_up_inside_a_hash_is_no_credential():
     rng = random.Random(1)
     for _ in range(300):

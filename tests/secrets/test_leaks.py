@@ -160,7 +160,7 @@ def test_a_bomb_is_recorded_as_unscanned_or_refused_as_the_policy_says(proxy, st
     response, record = post(strict, origin.url(), **bomb)
     assert (response.json()["violation_type"], origin.requests) == ("credential_leak", [])
     response, record = post(proxy, origin.url(), **bomb)
-    assert (response.text, record["unscanned"]) == ("hello", "data compressed by more than 100 to 1")
+    assert (response.text, record["unscanned"]) == ("hello", "extreme compression")
 
 
 def test_audit_mode_does_not_let_a_credential_out_but_an_ignored_kind_passes(strict, origin):

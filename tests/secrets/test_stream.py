@@ -105,8 +105,9 @@ def test_a_gzip_file_inside_a_tarball_inside_a_form_is_read():
 @pytest.mark.parametrize(
     ("body", "coding", "reason"),
     [
-        (gzip.compress(bytes(64 << 20), 1), "gzip", "more than 100 to 1"),
-        (gzip.compress(bytes(64 << 20), 1), "", "more than 100 to 1"),
+        (gzip.compress(bytes(64 << 20), 1), "gzip", "extreme compression"),
+        (gzip.compress(bytes(64 << 20), 1), "", "extreme compression"),
+        (gzip.compress((b"ghp_" + b"x" * 36 + b" ") * 200_000), "gzip", "extreme compression"),
         (gzip.compress(b"") * 100_000, "gzip", None),
         (gzip.compress(PROSE)[:5000], "gzip", "cut short"),
         (b"not gzip at all", "gzip", "damaged"),
@@ -115,7 +116,7 @@ def test_a_gzip_file_inside_a_tarball_inside_a_form_is_read():
         (b"anything", "compress", "unknown content encoding"),
         (functools.reduce(lambda data, _: gzip.compress(data), range(9), b"x"), ",".join(["gzip"] * 9), "layers"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_body_that_cannot_be_read_is_reported_and_arrives_unchanged(body, coding, reason):
     upload = Upload(pieces(body, 65536), content_encoding=coding)
