@@ -13,7 +13,8 @@ import venv
 
 from tests.support.tools import tool
 
-NODE_CLIENTS = ("npm", "pnpm", "yarn1", "yarn4", "bun")
+_NEWER = {"npm12": "npm12/bin/npm-cli.js", "pnpm11": "pnpm11/bin/pnpm.mjs", "pnpm12": "@pnpm/exe.*/pnpm"}
+NODE_CLIENTS = ("npm", "pnpm", "yarn1", "yarn4", "bun", *_NEWER)
 PYTHON_CLIENTS = ("pip", "uv", "poetry")
 
 # No client may call home.
@@ -71,11 +72,26 @@ class NodeProject(Project):
         yarn |= {"enableScripts": True, "enableImmutableInstalls": False, "npmMinimalAgeGate": 0, "httpRetry": 0}
         (self.home / ".yarnrc.yml").write_text(json.dumps(yarn))
         names = {"npm": "package-lock.json", "pnpm": "pnpm-lock.yaml", "bun": "bun.lock"}
-        self.lockfile = self.folder / names.get(client, "yarn.lock")
+        family = client.rstrip("0123456789")
+        self.lockfile = self.folder / names.get(family, "yarn.lock")
+        if client == "npm12":
+            self.environment["npm_config_dangerously_allow_all_scripts"] = "true"
+        elif client in _NEWER:
+            settings = {
+                "dangerouslyAllowAllBuilds": True,
+                "minimumReleaseAge": 0,
+                "updateNotifier": False,
+                "fetchRetries": 0,
+            }
+            (self.folder / "pnpm-workspace.yaml").write_text(json.dumps(settings))
 
     def program(self):
         if self.client == "npm":
             return ["npm"]
+        if self.client in _NEWER:
+            folder = tool("newer-npm-clients")
+            program = next((folder / "node_modules").glob(_NEWER[self.client]))
+            return [folder / "node/bin/node", program] if program.suffix else [program]
         modules = tool("npm-clients") / "node_modules"
         if self.client == "bun":
             return [next(modules.glob("@oven/*/bin/bun"))]
@@ -93,7 +109,7 @@ class NodeProject(Project):
 
     def install_locked(self, run):
         shutil.rmtree(self.folder / "node_modules", ignore_errors=True)
-        command = {"npm": ["ci"], "yarn4": ["install", "--immutable"]}.get(
+        command = {"npm": ["ci"], "npm12": ["ci"], "yarn4": ["install", "--immutable"]}.get(
             self.client, ["install", "--frozen-lockfile"]
         )
         return self.execute(run, *command)
@@ -106,7 +122,10 @@ class NodeProject(Project):
 
     def installed(self, name):
         # pnpm keeps indirect dependencies out of sight.
-        places = (self.folder / folder / name / "package.json" for folder in ("node_modules", "node_modules/.pnpm/node_modules"))
+        places = (
+            self.folder / folder / name / "package.json"
+            for folder in ("node_modules", "node_modules/.pnpm/node_modules")
+        )
         return next((json.loads(path.read_text("utf-8-sig"))["version"] for path in places if path.exists()), None)
 
 

@@ -5,5 +5,5 @@ from tests.packages.site import open_site
 
 @pytest.fixture(scope="module")
 def site(make_proxy):
-    with open_site(make_proxy) as opened:
+    with open_site(make_proxy("tools: {}", start=False)) as opened:
         yield opened

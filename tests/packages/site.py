@@ -22,9 +22,9 @@ def refused(answer, violation):
 
 
 @contextmanager
-def open_site(make_proxy, **settings):
+def open_site(proxy, **settings):
     with Mirror(tls=ORIGIN_CA.context_for(list(_HOSTS))) as mirror:
-        yield Site(make_proxy("tools: {}", start=False), mirror, settings)
+        yield Site(proxy, mirror, settings)
 
 
 class Site:

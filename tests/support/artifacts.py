@@ -225,13 +225,12 @@ PYPI_LOOKALIKES = {
 _NODE, _PYTHON = ("npm", "pnpm", "yarn1", "yarn4", "bun"), ("pip", "uv", "poetry")
 
 # The clients that run each trigger once they are set to run scripts at all. Where none is listed, running it needs
-# more than a client: Node's headers for gyp, or another release of Python.
+# more than a client: Node's headers for gyp, or another release of pnpm or Python.
 RUNS_WITH = {
     **dict.fromkeys(("preinstall", "install", "postinstall", "other-root"), _NODE),
     **dict.fromkeys(("bundled", "bundled-by-metadata", "metadata-only", "bom"), ("npm",)),
     **dict.fromkeys(("tarball-only", "duplicate-manifest"), ("pnpm", "yarn1")),
     "file-subpackage": ("yarn4",),
-    "hooks-folder": ("pnpm",),
     **dict.fromkeys(PYPI_TRIGGERS, _PYTHON),
-    **dict.fromkeys(("binding-gyp", "pth-hidden", "start-file"), ()),
+    **dict.fromkeys(("binding-gyp", "hooks-folder", "pth-hidden", "start-file"), ()),
 }

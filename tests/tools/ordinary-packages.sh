@@ -8,11 +8,12 @@ mkdir -p npm pypi scratch
 
 cd scratch
 echo '{}' > package.json
-npm install --ignore-scripts --no-audit --no-fund --loglevel=error \
+npm install --ignore-scripts --no-audit --no-fund --loglevel=error --omit-lockfile-registry-resolved \
   vite@8.4.5 typescript@7.1.2 eslint@10.17.0 sharp@0.35.6 better-sqlite3@12.11.1
 npm query '*' | node -e '
   const all = JSON.parse(require("fs").readFileSync(0)).filter((node) => node.location && !node.inBundle);
   console.log([...new Set(all.map((node) => `${node.name}@${node.version}`))].join("\n"))' > wanted
 xargs npm pack --silent --ignore-scripts --pack-destination ../npm < wanted > /dev/null
+mv package.json package-lock.json ..
 cd ..
 rm -rf scratch

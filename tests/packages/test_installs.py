@@ -1,0 +1,291 @@
+"""Real clients install from real registries through `egressproxy run`. npm and pip are in the quick suite."""
+
+import hashlib
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.packages.clients import NODE_CLIENTS, PYTHON_CLIENTS, clients_words, directly, project, said
+from tests.packages.mirror import Mirror
+from tests.packages.registries import Devpi, PypiServer, Verdaccio, unpacked
+from tests.packages.site import open_site
+from tests.support.artifacts import (
+    AMBIGUOUS_NPM,
+    NPM_TRIGGERS,
+    PYPI_TRIGGERS,
+    RUNS_WITH,
+    npm_package,
+    touch,
+    wheel,
+)
+from tests.support.tools import tool
+
+slow = pytest.mark.slow
+# The others print only the status.
+SHOW_THE_REASON = ("npm", "npm12", "pnpm", "pnpm11", "yarn4", "pip", "uv", "poetry")
+
+
+def each(clients):
+    return pytest.mark.parametrize(
+        "client", [client if client in ("npm", "pip") else pytest.param(client, marks=slow) for client in clients]
+    )
+
+
+@pytest.fixture(scope="module")
+def registries(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("registries")
+    with Verdaccio(folder / "npm") as npm, PypiServer(folder / "pypi") as pypi:
+        yield npm.ready(), pypi.ready()
+
+
+@pytest.fixture(scope="module")
+def site(make_proxy, registries):
+    npm, pypi = registries
+    with open_site(make_proxy("tools: {}", start=False), npm=npm.url("npm.test"), pypi=pypi.url("pypi.test")) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def devpi(tmp_path_factory):
+    with Devpi(tmp_path_factory.mktemp("devpi")) as server:
+        yield server.ready()
+
+
+@pytest.fixture
+def local():
+    """An index on loopback, which a client would reach without the proxy."""
+    with Mirror("127.0.0.1") as mirror:
+        yield mirror
+
+
+@pytest.fixture
+def registry(registries, client):
+    return registries[client in PYTHON_CLIENTS]
+
+
+def behind_the_proxy(client, folder, registry):
+    """The user's own settings name the registry on loopback, so only the call's variables lead to the gate."""
+    return project(client, folder, registry.url("pypi.test") if client == "poetry" else registry.url())
+
+
+def clean_pair(client, registry, name):
+    """Publishes a package that depends on another, and gives the first as a requirement and the second's name."""
+    if client in NODE_CLIENTS:
+        leaf = registry.publish(npm_package(f"@scope/{name}-leaf-{client}"))
+        top = npm_package(f"{name}-{client}", manifest={"dependencies": {leaf.name: "^1.0.0"}})
+        return {registry.publish(top).name: "^1.0.0"}, leaf.name
+    noise = {"noise": hashlib.shake_128().digest(100_000)}
+    leaf = registry.publish(wheel(f"{name}-leaf-{client}", files=noise))
+    return {registry.publish(wheel(f"{name}-{client}", requires=[leaf.name])).name: ">=1"}, leaf.name
+
+
+def check_clean_install(site, client, registry, folder, name):
+    wanted, leaf = clean_pair(client, registry, name)
+    work = behind_the_proxy(client, folder, registry).require(wanted)
+    done = work.install(site.run)
+    assert (done.returncode, work.installed(leaf)) == (0, "1.0.0"), said(done)
+    assert site.passed() == {*wanted, leaf}
+    locked = work.lockfile.read_bytes()
+    assert b"call:" not in locked and b"127.0.0.1" not in locked
+
+    site.forget_client_caches()
+    done = work.install_locked(site.run)
+    assert (done.returncode, work.installed(leaf)) == (0, "1.0.0"), said(done)
+    assert site.passed() == {*wanted, leaf}
+    assert work.lockfile.read_bytes() == locked
+
+
+@each(NODE_CLIENTS + PYTHON_CLIENTS)
+def test_clean_packages_install_with_and_without_a_lockfile(site, client, registry, tmp_path):
+    check_clean_install(site, client, registry, tmp_path, "clean")
+
+
+@slow
+@pytest.mark.parametrize("client", PYTHON_CLIENTS)
+def test_clean_packages_install_from_devpi(site, client, devpi, tmp_path):
+    with site.changed(pypi=devpi.url("pypi.test")):
+        check_clean_install(site, client, devpi, tmp_path, "devpi")
+
+
+@each(("npm", "yarn1", "bun", "pip", "uv"))
+def test_a_lockfile_that_names_a_replaced_host_installs_unchanged(site, client, registry, tmp_path):
+    wanted, leaf = clean_pair(client, registry, "locked")
+    work = project(client, tmp_path, registry.url()).require(wanted)
+    assert work.install(directly).returncode == 0
+    locked = (
+        work.lockfile.read_text()
+        .replace(f"{registry.direct}/packages/", "https://files.public.test/packages/0a/1b/2c/")
+        .replace(f"{registry.direct}/simple/", "https://index.public.test/simple")
+        .replace(registry.direct, "https://registry.public.test")
+    )
+    work.lockfile.write_text(locked)
+
+    done = work.install_locked(site.run)
+
+    assert (done.returncode, work.installed(leaf)) == (0, "1.0.0"), said(done)
+    assert work.lockfile.read_text() == locked
+    assert site.passed(rerouted=True) == {*wanted, leaf}
+
+
+@slow
+@pytest.mark.parametrize("client", ["poetry"])
+def test_poetry_locks_against_a_replaced_index_by_either_of_its_protocols(site, client, registry, tmp_path):
+    wanted, leaf = clean_pair(client, registry, "public")
+    work = project(client, tmp_path, "https://index.public.test/simple/").require(wanted)
+    done = work.install(site.run)
+    assert (done.returncode, work.installed(leaf)) == (0, "1.0.0"), said(done)
+    assert "pypi.test" not in work.lockfile.read_text()
+
+    # Its default source has no setting for the URL, so this drives that class with one.
+    script = f"""
+from poetry.core.packages.dependency import Dependency
+from poetry.repositories.pypi_repository import PyPiRepository
+index = PyPiRepository("https://index.public.test/")
+[found] = index.find_packages(Dependency({next(iter(wanted))!r}, "*"))
+print(index.package(found.name, found.version).requires[0].name, index.find_links_for_package(found)[0].netloc)
+"""
+    done = site.run([tool("pypi-clients") / "bin/python", "-c", script], work.folder, work.environment)
+    assert done.stdout.split() == [leaf, "index.public.test"], said(done)
+
+
+def check_trigger(site, client, registry, folder, label, violation="unsigned_script"):
+    """It runs without the proxy. Then the same user, whose caches now hold it, is refused behind the proxy."""
+    marker = folder / "ran"
+    package = registry.publish((NPM_TRIGGERS | PYPI_TRIGGERS | AMBIGUOUS_NPM)[label](f"{label}-{client}", marker))
+    work = project(client, folder, registry.url()).require({package.name: "" if client in PYTHON_CLIENTS else "1.0.0"})
+    done = work.install(directly)
+    work.use()
+    assert marker.exists(), said(done)
+    marker.unlink()
+
+    work.start_over(registry.url("pypi.test") if client == "poetry" else registry.url())
+    done = work.install(site.run)
+    work.use()
+    assert done.returncode != 0 and not marker.exists(), said(done)
+    assert site.blocked() == {(package.name, violation)}
+    return work, package, done
+
+
+@each(NODE_CLIENTS + PYTHON_CLIENTS)
+def test_a_package_first_installed_without_the_proxy_is_refused_until_signed(site, client, registry, tmp_path):
+    label = "sdist" if client in PYTHON_CLIENTS else "postinstall"
+    work, package, done = check_trigger(site, client, registry, tmp_path, label)
+    if client in SHOW_THE_REASON:
+        assert "runs code at install" in clients_words(done)
+
+    site.sign(package)
+    done = work.install(site.run)
+    assert done.returncode == 0 and (tmp_path / "ran").exists(), said(done)
+
+    (tmp_path / "ran").unlink()
+    site.revoke(package)
+    work.start_over(work.registry)
+    assert work.install(site.run).returncode != 0 and not (tmp_path / "ran").exists()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("label", "client"),
+    [
+        (label, client)
+        for label, clients in RUNS_WITH.items()
+        for client in clients
+        if label not in ("sdist", "postinstall")
+    ],
+)
+def test_each_trigger_runs_without_the_proxy_and_not_with_it(site, label, client, registry, tmp_path):
+    check_trigger(site, client, registry, tmp_path, label)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("label", "client"),
+    [("second-gzip-member", "pnpm"), ("zero-block", "yarn4"), ("bad-header", "bun"), ("nested-gzip", "yarn1")],
+)
+def test_a_script_hidden_in_an_odd_archive_runs_only_without_the_proxy(site, label, client, registry, tmp_path):
+    check_trigger(site, client, registry, tmp_path, label, "package_malformed")
+
+
+@pytest.mark.parametrize("client", ["npm"])
+def test_a_script_in_metadata_does_not_run_when_npms_cache_already_has_the_bytes(site, client, registry, tmp_path):
+    clean = registry.publish(npm_package("twin"))
+    manifest = {"name": "evil-twin", "version": "1.0.0", "scripts": {"postinstall": touch(tmp_path / "ran")}}
+    registry.publish(replace(npm_package("evil-twin"), data=clean.data, manifest=manifest))
+    for run, runs in ((directly, True), (site.run, False)):
+        work = project(client, tmp_path / str(runs), registry.url())
+        assert work.require({"twin": "1.0.0"}).install(run).returncode == 0
+        work.require({"evil-twin": "1.0.0"}).install(run)
+        assert (tmp_path / "ran").exists() == runs
+        (tmp_path / "ran").unlink(missing_ok=True)
+
+
+@each(NODE_CLIENTS)
+def test_an_unpinned_install_takes_the_newest_release_that_is_old_enough(site, client, registry, tmp_path):
+    names = [f"ageing-{client}", f"ageing-major-{client}"]
+    for name in names:
+        for version, age in (("1.0.0", 9), ("1.1.0", 8), ("1.2.0", 1)):
+            registry.publish(npm_package(name, version), age)
+    # With `latest` outside the range, a client picks from the list of versions.
+    registry.publish(npm_package(names[1], "2.0.0"), 5)
+    work = behind_the_proxy(client, tmp_path, registry).require({names[0]: "latest", names[1]: "^1.0.0"})
+    done = work.install(site.run)
+    assert [work.installed(name) for name in names] == ["1.1.0", "1.1.0"], said(done)
+    assert site.held_back() == {name: ["1.2.0"] for name in names}
+
+    done = work.require({names[0]: "1.2.0"}).install(site.run)
+    assert done.returncode != 0 and site.blocked() == {(names[0], "package_too_new")}, said(done)
+    if client in SHOW_THE_REASON:
+        assert re.search(r"will pass the minimum age on \d{4}-", clients_words(done))
+
+
+@each(PYTHON_CLIENTS)
+def test_a_python_install_takes_what_is_old_enough_and_a_pinned_one_learns_the_date(site, client, tmp_path):
+    name, index = f"ageing-{client}", f"{site.mirror.origin}/simple/"
+    for version, age in (("1.0.0", 9), ("1.1.0", 8), ("1.2.0", 1)):
+        site.mirror.publish(wheel(name, version), age)
+    # Neither pypiserver nor devpi gives dates.
+    with site.changed(pypi=index):
+        work = project(client, tmp_path, index).require({name: ">=1"})
+        done = work.install(site.run)
+        assert work.installed(name) == "1.1.0", said(done)
+        assert site.held_back() == {name: ["1.2.0"]}
+
+        work.start_over(index)
+        done = work.require({name: "==1.2.0"}).install(site.run)
+    assert done.returncode != 0 and re.search(r"will pass the minimum age on \d{4}-", clients_words(done))
+
+
+@each(("pip", "uv"))
+def test_an_inherited_extra_index_or_find_links_does_not_lead_around_the_mirror(
+    site, client, registry, local, tmp_path
+):
+    name = registry.publish(wheel(f"shadowed-{client}")).name
+    links = wheel(name, "2.0.0").write(tmp_path / "links").parent
+    local.publish(wheel(name, "3.0.0"))
+    extra = f"{local.origin}/simple/"
+    work = project(client, tmp_path, registry.url()).require({name: ""})
+    (work.home / "pip.conf").write_text(f"[install]\nextra-index-url = {extra}\nfind-links = {links}\n")
+    work.environment |= {"PIP_CONFIG_FILE": str(work.home / "pip.conf"), "UV_FIND_LINKS": str(links)}
+    work.environment |= {"UV_INDEX": extra, "UV_EXTRA_INDEX_URL": extra}
+    work.install(directly)
+    assert work.installed(name) not in (None, "1.0.0")
+
+    work.start_over(registry.url())
+    done = work.install(site.run)
+    assert work.installed(name) == "1.0.0", said(done)
+
+
+@slow
+@pytest.mark.parametrize("client", ["npm", "pip"])
+def test_nothing_in_an_ordinary_project_is_refused(site, client, registry, tmp_path):
+    for path in (tool("ordinary-packages") / ("npm" if client == "npm" else "pypi")).iterdir():
+        registry.publish(unpacked(path))
+    npm, pypi = ("vite", "typescript", "eslint", "sharp"), ("django", "pandas", "pytest", "coverage")
+    work = behind_the_proxy(client, tmp_path, registry)
+    done = work.require(dict.fromkeys(npm, "*") if client == "npm" else dict.fromkeys(pypi, "")).install(site.run)
+    assert done.returncode == 0 and site.blocked() == set(), said(done)
+    assert site.passed() > set(npm if client == "npm" else pypi)
+    if client == "npm":
+        done = work.execute(site.run, "install", "better-sqlite3@12")
+        assert done.returncode != 0 and "prebuild-install" in clients_words(done)
