@@ -80,11 +80,18 @@ async def fill(state, calls):
             await backend.append(batch)
             batch = []
     await backend.close()
+    if state.store:
+        import asyncpg
+
+        # A trace that grew at a real pace would have had this from autovacuum.
+        connection = await asyncpg.connect(state.store)
+        await connection.execute("VACUUM ANALYZE egressproxy.events")
+        await connection.close()
 
 
 def review(reader):
     """What the console's first page needs: each group of refusals, with its latest record."""
-    return [reader.record(group.latest_id) for group in reader.groups(Filter(blocked=True))]
+    return reader.records_by_id(group.latest_id for group in reader.groups(Filter(blocked=True)))
 
 
 def query_times(state, calls):

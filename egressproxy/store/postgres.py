@@ -37,7 +37,7 @@ CREATE TABLE events (
     ref text COLLATE "C" NOT NULL, time text COLLATE "C" NOT NULL, session text, call_id text, tool text, host text,
     verdict text, violation_type text, body text NOT NULL, hash text NOT NULL, UNIQUE (writer, n)
 );
-CREATE INDEX events_ref ON events (ref, type);
+CREATE INDEX events_ref ON events (ref);
 CREATE INDEX events_call ON events USING spgist (call_id) WHERE call_id IS NOT NULL;
 CREATE INDEX events_session ON events USING spgist (session) WHERE session IS NOT NULL;
 CREATE INDEX events_refused ON events (type, seq) WHERE verdict <> 'allow';

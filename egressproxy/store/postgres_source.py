@@ -13,6 +13,9 @@ import asyncpg
 from egressproxy.store.postgres import FAILURES, Address
 
 _ROWS_AT_ONCE = 500
+# Every join here is a look-up by `ref`, and a partial index applies only to a plan made for the values at hand.
+# Saying so keeps queries quick while the server's statistics lag behind a table that grows fast.
+_PLANNER = {"plan_cache_mode": "force_custom_plan", "enable_hashjoin": "off", "enable_mergejoin": "off", "jit": "off"}
 _QUOTED_OR_MARK = re.compile(r"'[^']*'|\?")
 
 
@@ -81,10 +84,7 @@ class PostgresSource:
             self._users += 1
 
     async def _begin(self) -> None:
-        # Partial indexes apply only to a plan made for the values at hand, and compiling one never pays here.
-        self._connection = self._connection or await self._address.connect(
-            plan_cache_mode="force_custom_plan", jit="off"
-        )
+        self._connection = self._connection or await self._address.connect(**_PLANNER)
         self._exists = self._exists or await self._address.trace_id(self._connection) is not None
         self._transaction = self._connection.transaction(isolation="repeatable_read", readonly=True)
         await self._transaction.start()

@@ -1,8 +1,9 @@
 """Reading the trace. Every query streams, and none writes."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any, Self
 
 from egressproxy.errors import StoreError
@@ -83,6 +84,15 @@ class Reader:
 
     def record(self, record_id: str) -> Record | None:
         return next(self.records(Filter(id=record_id)), None)
+
+    def records_by_id(self, ids: Iterable[str]) -> dict[str, Record]:
+        """Many at once, where each query is a trip to a server."""
+        found = {}
+        for batch in batched(ids, 500):
+            marks = ",".join("?" * len(batch))
+            sql = f"SELECT v.ref, v.body, o.body FROM {_JOINED} WHERE v.type = 'verdict' AND v.ref IN ({marks})"
+            found |= {ref: _record(verdict, outcome) for ref, verdict, outcome in self.source.rows(sql, batch)}
+        return found
 
     def position(self) -> int:
         """Where the trace ends now, for `completed`."""

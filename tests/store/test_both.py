@@ -40,6 +40,7 @@ def test_every_query_of_the_reader_gives_the_same_answers(state):
         assert hosts(Filter(since=everything[1]["time"], until=everything[2]["time"])) == ["mirror.example"]
         assert hosts(None, newest_first=True, limit=1, before=everything[2]["id"]) == ["mirror.example"]
         assert reader.record(everything[3]["id"]) == everything[3]
+        assert reader.records_by_id([*"x" * 600, everything[3]["id"]]) == {everything[3]["id"]: everything[3]}
         groups = reader.groups(Filter(blocked=True), ["violation_type"])
         assert {group.key["violation_type"]: group.count for group in groups}["not_allowed"] == 2
         assert [(call["call_id"], bool(call["closed"])) for call in reader.calls()] == [
