@@ -18,6 +18,7 @@ import uvloop
 from egressproxy.addons.enforcement import Enforcement
 from egressproxy.control import calls as call_routes
 from egressproxy.control import server
+from egressproxy.control.hooks import Hooks
 from egressproxy.control.metrics import Metrics
 from egressproxy.engine import logs
 from egressproxy.engine.capture import capturing
@@ -129,7 +130,9 @@ class Daemon:
         config, services, enter = self.config, self.services, self._stack.enter_async_context
         api = [*call_routes.routes(services, self._policies.refresh), *server.status_routes(services)]
         api += self._metrics.routes()
-        local = server.application(api)
+        hooks = Hooks(services)
+        await enter(hooks.serving())
+        local = server.application([*api, *hooks.routes()])
         await enter(capturing(services, self.front))
         await enter(server.serving_unix(local, services.control_socket))
         if config.control:

@@ -86,9 +86,12 @@ class Proxy:
 
     def start(self, *arguments, env=None, **popen):
         listen = () if "--listen" in arguments else ("--listen", "127.0.0.1:0")
+        return self.launch([*EGRESSPROXY, "serve", *listen, *map(str, arguments)], env, **popen)
+
+    def launch(self, argv, env=None, **popen):
         with self.output.open("a") as output:
             self.process = subprocess.Popen(
-                [*EGRESSPROXY, "serve", *listen, *map(str, arguments)],
+                argv,
                 env=self.env | (env or {}),
                 cwd=self.work,
                 stdin=subprocess.DEVNULL,
