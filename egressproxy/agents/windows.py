@@ -63,7 +63,7 @@ def attribute(
     led_here: Collection[str],
     agent_may: Callable[[], bool],
 ) -> Finding | None:
-    """`led_here` names the calls that were redirected to this URL. `agent_may` says whether the agent's rules allow it."""
+    """`led_here` names the calls redirected to this URL, and `agent_may` says whether the agent's rules allow it."""
     if tool == AGENT_TOOL:
         key = url_key(target)
         fetches = tuple(call["id"] for call in view["calls"] if key in call["urls"] or call["id"] in led_here)

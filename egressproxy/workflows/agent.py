@@ -30,7 +30,7 @@ from egressproxy.refusal import Violation
 from egressproxy.state import State
 from egressproxy.workflows.command import run_command
 
-# Left by an agent that this one is started from. They would make an MCP server look like a hook, or a hook like a shell.
+# Left by an agent that this one is started from, these would make an MCP server look like a hook.
 _MARKS = (
     *("CLAUDE_CODE_CHILD_SESSION", "CLAUDE_PID", "CODEX_TOOL_CALL_ID", "CODEX_THREAD_ID"),
     *("GEMINI_CLI", "GEMINI_CLI_IN_SHELL", "GEMINI_PROJECT_DIR"),
@@ -55,7 +55,8 @@ def check(argv: Sequence[str], isolate: bool) -> Setup:
 
 
 def run_agent(client: Client, state: State, program: str, setup: Setup, session: str, warn: Warn) -> int:
-    adapter, policy = adapter_for(program), _policy(client, setup, warn)
+    adapter = adapter_for(program)
+    _check_policy(client, setup, warn)
     summary = shlex.join([program, *setup.args])
     call = client.open_call(AGENT_TOOL, None, session, summary=summary, standing=True, pid=os.getpid())
     with private_folder() as folder:
@@ -78,7 +79,7 @@ def run_agent(client: Client, state: State, program: str, setup: Setup, session:
                 from egressproxy.workflows import isolate
 
                 return isolate.run_agent(
-                    *(state, policy, [program, *plan.args], env),
+                    *(state, isolate.policy_in_force(client), [program, *plan.args], env),
                     agent=adapter.name,
                     session=session,
                     proxy_url=call.proxy_url,
@@ -140,10 +141,11 @@ def policy_files(policy: Policy) -> list[Path]:
     return [path for label, path in policy.sources.paths.items() if not label.startswith("preset/")]
 
 
-def _policy(client: Client, setup: Setup, warn: Warn) -> Policy:
+def _check_policy(client: Client, setup: Setup, warn: Warn) -> None:
     status = client.status()
     if status["policy_error"]:
-        raise EgressError(f"The policy on disk is invalid: {status['policy_error']}")
+        warn(f"The last good policy applies, since the one on disk is invalid: {status['policy_error']}")
+        return
     policy, signed = load(Path(status["policy"])), bool(status["policy_key"])
     if not setup.isolated:
         refuse_policy_in_workspace(policy_files(policy), setup.cwd, signed=signed)
@@ -151,7 +153,6 @@ def _policy(client: Client, setup: Setup, warn: Warn) -> Policy:
             warn(warning)
     if not policy.audit and policy.tools.find(AGENT_TOOL) is None:
         warn(f"{policy.path} has no tool `{AGENT_TOOL}`, so the agent cannot reach its model through the proxy.")
-    return policy
 
 
 def _enter_program() -> str:

@@ -1,4 +1,4 @@
-"""`egressproxy mcp`: stands between an MCP client and a stdio server, changes no byte, and notes which calls are open."""
+"""`egressproxy mcp`: relays between an MCP client and a stdio server, unchanged, and notes which calls are open."""
 
 import json
 import os

@@ -114,6 +114,9 @@ class Handler(BaseHTTPRequestHandler):
             reply = anthropic(body, next_calls(script, body["messages"], body.get("tools")))
         elif path.endswith("/responses"):
             reply = openai(next_calls(script, body["input"], True))
+        elif any("urlContext" in tool for tool in body.get("tools", [])):
+            # Gemini CLI fetches a page itself only when the vendor's servers have failed to.
+            return self.send(400, b'{"error": {"code": 400, "message": "no"}}', [("Content-Type", "application/json")])
         else:
             offers = any("functionDeclarations" in tool for tool in body.get("tools", []))
             reply = google(next_calls(script, body["contents"], offers), "stream" in path)
