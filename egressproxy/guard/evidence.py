@@ -69,7 +69,7 @@ def hooks_in(site: Site) -> dict[str, str]:
 
 def movable(path: str, workspace: str) -> Path | None:
     """What to move so that `path` is gone: itself, or the link through which it leaves the workspace."""
-    if not within(path, workspace):
+    if not within(path := os.path.normpath(path), workspace):
         return None
     current = Path(workspace)
     for part in Path(path).relative_to(workspace).parts:

@@ -159,8 +159,11 @@ _GRAMMAR_GAPS = [
         (r"(?m)^(\s*)global \{", r"\1namespace global {"),
         (r"\bexport default function ?\(", "export function anonymous("),
         # Without semicolons, a generic call signature on a new line reads as type arguments of the line before.
-        (r"([\w>\])}])((?:[ \t]*//[^\n]*)?\n(?:\s|//[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*+"
-         r"<\s*\w+\s*(?:[,=]|extends\b|>\())", r"\1;\2"),
+        (
+            r"([\w>\])}])((?:[ \t]*//[^\n]*)?\n(?:\s|//[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*+"
+            r"<\s*\w+\s*(?:[,=]|extends\b|>\())",
+            r"\1;\2",
+        ),
         (r"\((any|unknown|string|number|boolean)\) =>", r"(_: \1) =>"),
         (r"\bkeyof readonly ", "keyof "),
         (r"""(from\s*["'][^"'\n]*["'])\s*(?:with|assert)\s*\{[^}]*\}""", r"\1"),

@@ -134,6 +134,11 @@ def test_restore_refuses_a_saved_copy_that_was_tampered_with(scratch, saved):
     assert (scratch.home / ".bashrc").read_text() == "changed\n"
 
 
+def test_a_baseline_is_not_restored_into_another_home(scratch, saved):
+    done = scratch.cli("baseline", "restore", env={"HOME": str(scratch.work)})
+    assert done.returncode == 2 and not (scratch.work / ".npmrc").exists()
+
+
 def test_the_commands_exit_as_a_pipeline_needs(scratch, keys):
     put(scratch.home / ".bashrc", "a\n")
     assert scratch.cli("baseline", "check").returncode == 2

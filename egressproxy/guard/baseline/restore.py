@@ -47,6 +47,9 @@ def set_aside(path: Path, folder: Path, *, keep: bool = False) -> Path:
 
 def restore(baseline: Baseline, saved: dict[str, Any], aside: Path) -> Iterator[Restored]:
     """One file's failure does not stop the rest, and a second run finishes what is left."""
+    # The copies can hold tokens, and it is the session that says where its home is.
+    if saved.get("home") not in (None, baseline.site.real_home):
+        raise EgressError(f"The baseline is of {saved['home']}, so it is not restored into {baseline.site.home}.")
     now = baseline.read(saved)
     for label in dict.fromkeys(drift.file for drift in baseline.drift(saved)):
         try:

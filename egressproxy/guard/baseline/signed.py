@@ -66,6 +66,7 @@ class Baseline:
             "scope": "project" if self.site.workspace else "user",
             "saved": datetime.now(UTC).isoformat(timespec="seconds"),
             "environment": {} if self.site.workspace else dict(self.site.environment),
+            "home": None if self.site.workspace else self.site.real_home,
             "salt": salt,
             "files": files,
         }

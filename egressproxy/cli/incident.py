@@ -1,0 +1,96 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from egressproxy.cli.guard_options import policy_or_defaults, say
+from egressproxy.cli.options import Settings, common_options, policy_key_option, require_operator
+from egressproxy.errors import EgressError
+
+if TYPE_CHECKING:
+    from egressproxy.policy.model import Policy
+    from egressproxy.signing import PublicKey
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.command("incident")
+@click.option("--session", metavar="S", help="The session to contain.")
+@click.option("--yes", is_flag=True, help="Carry the plan out. Without it, nothing changes.")
+@click.option(
+    "--workspace",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="Where the session worked [default: where its agent started].",
+)
+@click.option(
+    "--key", type=_FILE, help="Sign with this private key, or verify with this public one [default: the trace's]."
+)
+@click.option("--verify", "report", type=_FILE, metavar="REPORT", help="Check a report.json and the files beside it.")
+@policy_key_option
+@common_options
+def command(
+    settings: Settings,
+    session: str | None,
+    yes: bool,
+    workspace: str | None,
+    key: Path | None,
+    report: Path | None,
+    policy_key: Path | None,
+) -> None:
+    """Contain a session, keep the evidence, undo its changes to settings and write a signed report.
+
+    It deletes nothing. If a step fails it exits 1, and running it again does what is left.
+    """
+    from egressproxy.policy.model import Policy
+    from egressproxy.signing import load_public
+    from egressproxy.trace.notary import Notary
+    from egressproxy.workflows.incident import Incident
+
+    if report:
+        return _verify(settings, report, key)
+    if not session:
+        raise click.UsageError("Name the session with --session. `egressproxy sessions` lists them.")
+    require_operator("respond to an incident")
+    public = load_public(policy_key) if policy_key else None
+    policy = _policy(settings, public)
+    incident = Incident(settings.state, session, policy, workspace=workspace, policy_key=public)
+    if not yes:
+        say(f"Plan for session {session}:")
+        for step in incident.steps():
+            say(f"  {step.name:<12} {'done already' if incident.is_done(step) else step.plan}")
+        say(f"  {'report':<12} sign a report of its connections, packages and commits, in {incident.folder}")
+        say("Nothing has changed. Add --yes to carry this out.")
+        return None
+    notary = Notary(settings.state, key or (policy.trace.key if isinstance(policy, Policy) else None))
+    failed = False
+    for outcome in incident.carry_out(lambda: notary.key):
+        say(f"{outcome['status']:<8} {outcome['name']:<12} {outcome['detail']}")
+        failed |= outcome["status"] == "failed"
+    if failed:
+        raise click.ClickException("Some steps failed. Put the cause right and run the same command again.")
+    return None
+
+
+def _policy(settings: Settings, key: "PublicKey | None") -> "Policy | EgressError":
+    """Its rotation commands run as the operator, so a signed policy is checked as the proxy would check it."""
+    from egressproxy.policy import signature
+
+    try:
+        policy = policy_or_defaults(settings)
+        if key:
+            signature.verify(policy.path, policy.sources.digests, key, settings.state.root / "policy-serials.json")
+    except EgressError as error:
+        return error
+    return policy
+
+
+def _verify(settings: Settings, path: Path, key: Path | None) -> None:
+    from egressproxy.signing import BadSignature, load_public
+    from egressproxy.trace.notary import Notary
+    from egressproxy.workflows.incident import verify_report
+
+    try:
+        report = verify_report(path, [load_public(key)] if key else Notary(settings.state).trusted())
+    except BadSignature as error:
+        raise click.ClickException(f"The report does not verify: {error}.") from None
+    say(f"The report on session {report['session']} verifies, with {', '.join(report['files'])}.")
