@@ -50,6 +50,11 @@ def enter(scratch, user, group):
     if not root:
         return ["unshare", f"--map-user={user}", f"--map-group={group}"]
     open_up([sys.base_prefix, sys.prefix, *sys.path, REPOSITORY, (REPOSITORY / ".tools").resolve()])
+    # `tool` takes a lock even when the program is installed, and root's lock files are closed to this user.
+    (scratch / "lock").touch()
+    os.chown(scratch / "lock", user, group)
+    for lock in (REPOSITORY / ".tools").glob("*.lock"):
+        mount("--bind", scratch / "lock", lock.resolve())
     return ["setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups"]
 
 

@@ -1,0 +1,83 @@
+"""What `--isolate` costs: `python -m benchmarks.isolation`. It needs bubblewrap and nftables, and sends no traffic.
+
+A shell call is timed from inside the agent's sandbox, as Claude Code starts one: through its shell prefix, which gets
+the call's credential from the proxy and enters the shell's sandbox. The same command without the prefix is interleaved.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.sandbox.commands import stand_in_agent
+from tests.support.dns_server import DnsServer
+from tests.support.proxy import Proxy
+
+TARGET_MS = 50
+SHELL_CALLS, LAUNCHES = 100, 10
+POLICY = "guard: {require_trust: []}\ntools: {agent: {allow: [model.test]}, Bash: {allow: [a.test]}}"
+AGENT = """
+import json, os, subprocess, sys, time
+
+hook = json.load(open(sys.argv[2]))["hooks"]["PreToolUse"][0]["hooks"][0]["command"]
+script = "true && eval 'printenv EGRESSPROXY_CALL' && pwd -P >| /tmp/cwd"
+ways = {
+    "plain": ["bash", "-c", script],
+    "entered": [os.environ["EGRESSPROXY_ENTER"], "Bash", "bash", "-c", script],
+    "wrapped": [os.environ["CLAUDE_CODE_SHELL_PREFIX"], script],
+}
+times = {name: [] for name in ways}
+for number in range(int(os.environ["CALLS"])):
+    call = {"session_id": "s", "cwd": os.getcwd(), "tool_name": "Bash", "tool_use_id": f"call-{number}"}
+    call["tool_input"] = {"command": "printenv EGRESSPROXY_CALL"}
+    subprocess.run(hook, shell=True, check=True, input=json.dumps(call | {"hook_event_name": "PreToolUse"}).encode())
+    for name, argv in ways.items():
+        started = time.perf_counter()
+        output = subprocess.check_output(argv, text=True)
+        times[name].append((time.perf_counter() - started) * 1000)
+    assert output.strip() == call["tool_use_id"], output
+    subprocess.run(hook, shell=True, check=True, input=json.dumps(call | {"hook_event_name": "PostToolUse"}).encode())
+json.dump(times, open("times.json", "w"))
+"""
+
+
+def shell_calls(proxy):
+    (proxy.work / "agent.py").write_text(AGENT)
+    argv = stand_in_agent(proxy, f'exec "{sys.executable}" agent.py "$@"')
+    subprocess.run(argv, env=proxy.env | {"CALLS": str(SHELL_CALLS)}, cwd=proxy.work, check=True)
+    return json.loads((proxy.work / "times.json").read_text())
+
+
+def launches(proxy):
+    times = {"run": [], "run --isolate": []}
+    for _ in range(LAUNCHES):
+        for words, samples in times.items():
+            started = time.perf_counter()
+            proxy.cli(*words.split(), "--tool", "Bash", "--", "true").check_returncode()
+            samples.append((time.perf_counter() - started) * 1000)
+    return times
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        proxy = Proxy(Path(folder), DnsServer())
+        proxy.write_policy(POLICY)
+        proxy.start()
+        try:
+            medians = {name: statistics.median(ms) for name, ms in (shell_calls(proxy) | launches(proxy)).items()}
+        finally:
+            proxy.stop()
+    added = medians["wrapped"] - medians["plain"]
+    print(f"{'A plain shell call':44}{medians['plain']:7.1f} ms")
+    print(f"{'Added by wrapping it, under isolation':44}{added:7.1f} ms  (target: at most {TARGET_MS})")
+    print(f"{'  of which entering the sandbox':44}{medians['entered'] - medians['plain']:7.1f} ms")
+    print(f"{'run -- true, with the proxy up':44}{medians['run']:7.1f} ms")
+    print(f"{'Added by --isolate':44}{medians['run --isolate'] - medians['run']:7.1f} ms")
+    return 0 if added <= TARGET_MS else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

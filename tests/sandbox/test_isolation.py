@@ -1,0 +1,35 @@
+"""Runs each file of tests/sandbox/inside as an unprivileged user, in a network namespace of its own.
+
+To run one by hand: python -m tests.sandbox.unprivileged python -m pytest -p no:cacheprovider FILE
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.sandbox.unprivileged import REPOSITORY
+from tests.support.tools import tool
+
+CHECKS = sorted(Path(__file__).with_name("inside").glob("check_*.py"))
+AS_NETWORK_ADMINISTRATOR = ["unshare", "-Unc", "--keep-caps", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("file", CHECKS, ids=lambda file: file.stem.removeprefix("check_"))
+def test_isolation_holds_for_an_unprivileged_user(file):
+    if file.stem == "check_agents":
+        tool("agent-clis")  # there is no registry to install from inside
+    pytest_command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-v", file]
+    if file.stem == "check_container":  # it plays the host's administrator, in one more namespace
+        pytest_command = [*AS_NETWORK_ADMINISTRATOR, *pytest_command]
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.sandbox.unprivileged", *pytest_command],
+        cwd=REPOSITORY,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
