@@ -51,7 +51,8 @@ class Document:
     sources: Sources
 
 
-@dataclass(slots=True)
+# No generated repr or comparison: aliases share nodes, so walking one can take far more than the file's size.
+@dataclass(slots=True, repr=False, eq=False)
 class Node:
     document: Document
     line: int

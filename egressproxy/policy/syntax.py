@@ -12,6 +12,7 @@ from egressproxy.policy.source import Document, Node
 
 MAX_DEPTH = 20
 MAX_NODES = 2_000_000
+_TOO_DEEP = f"nesting is deeper than the limit of {MAX_DEPTH} levels"
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BARE_WILDCARD = re.compile(r"(?:^|[\s\[,{])(\*(?:[.:][^\s,\]}]*[^\s,\]}:])?)(?=[\s,\]}:]|$)")
@@ -48,6 +49,9 @@ def parse_document(document: Document, data: bytes) -> Node:
 def _explained(file: str, text: str, index: int, problem: str) -> PolicyError:
     lines = text.split("\n")
     line = lines[min(index, len(lines) - 1)]
+    if "nesting depth" in problem:
+        # The scanner reads ahead, so it can meet its own limit before `_build` meets ours.
+        return PolicyError(file, index + 1, _TOO_DEEP, "flatten it")
     if wildcard := _BARE_WILDCARD.search(line):
         return PolicyError(file, index + 1, "YAML reads a bare * as an alias", f'quote it: "{wildcard[1]}"')
     fix = "indent with spaces, not tabs" if "\t" in line else "check the indentation, quotes and brackets up to here"
@@ -73,7 +77,7 @@ def _build(document: Document, text: str) -> Node:
                 anchors[event.anchor] = node, 1
         elif isinstance(event, yaml.CollectionStartEvent):
             if len(stack) >= MAX_DEPTH:
-                raise node.error(f"nesting is deeper than the limit of {MAX_DEPTH} levels", "flatten it")
+                raise node.error(_TOO_DEEP, "flatten it")
             node.value = [] if isinstance(event, yaml.SequenceStartEvent) else {}
             stack.append(_Open(node, event.anchor, count))
             count += 1
