@@ -93,7 +93,7 @@ class Link:
             upstream.close()
 
     def step(self, action: Callable[..., object], *arguments: Any) -> None:
-        """Run something that may produce output. Each peer then gets one write, and back-pressure is brought up to date."""
+        """Run something that may produce output. Each peer then gets one write, and back-pressure is renewed."""
         self._depth += 1
         try:
             action(*arguments)

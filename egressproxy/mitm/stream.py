@@ -157,7 +157,11 @@ class Stream:
         self.flow.server_conn = peer.connection  # type: ignore[assignment]
         if not ex.route.proxy:
             ex.fields["address"] = peer.connection.peername[0]
-        peer.send(events.RequestHeaders(self.id, flows.upstream_request(self.flow.request, ex, ex.route, peer.http2), not ex.has_body))
+        peer.send(
+            events.RequestHeaders(
+                self.id, flows.upstream_request(self.flow.request, ex, ex.route, peer.http2), not ex.has_body
+            )
+        )
         self._invite_body()
         self._pass_on(ex.body if self._filtered else b"".join(self._take_chunks()), self._request_ended)
 
