@@ -58,15 +58,15 @@ def command(
 
 
 def _show(reader: Reader, records: Iterable[Record], as_json: bool, packages: bool) -> bool:
+    if packages:
+        from egressproxy.cli.log_packages import installs, show
+
+        if not as_json:
+            return show(records)
+        records = installs(records)
     if as_json:
         for record in records:
-            if record["package"] or not packages:
-                sys.stdout.write(json.dumps(record) + "\n")
+            sys.stdout.write(json.dumps(record) + "\n")
         sys.stdout.flush()
-        return True
-    if packages:
-        from egressproxy.cli.log_packages import show
-
-        show(records)
         return True
     return review.print_by_call(reader, records)

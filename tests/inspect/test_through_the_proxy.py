@@ -1,6 +1,7 @@
 """The operator's commands beside a running proxy, with npm and pip as its clients."""
 
 import hashlib
+import json
 import sys
 
 import pytest
@@ -94,3 +95,9 @@ def test_the_log_lists_each_download_of_a_session_once_and_nothing_that_was_only
         f"pypi:library==1.0.0 {short_digest(library)} - Bash ranges",
         "carries library/AGENTS.md",
     ]
+    lines = proxy.cli("log", "--packages", "--json", "--session", "work").stdout.splitlines()
+    assert [(record["call_id"], record["package"]["name"]) for record in map(json.loads, lines)] == [
+        ("pip", "library"),
+        ("ranges", "library"),
+    ]
+    assert packages_log(proxy, "--session", "idle") == ["No record matches."]
