@@ -1,6 +1,7 @@
 import pytest
 
 from egressproxy.packages.inspect import Limits, inspect_artifact, inspect_npm_metadata
+from tests.inspect.attested import samples  # noqa: F401
 
 
 @pytest.fixture

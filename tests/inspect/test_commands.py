@@ -9,9 +9,9 @@ from egressproxy.calls.ancestry import MARKER
 from egressproxy.packages.trust import signature_path
 from egressproxy.state import State
 from egressproxy.trace.reader import Filter, Reader
-from tests.inspect.attested import OLD, PLAYWRIGHT, PYPI
 from tests.inspect.desk import Desk
 from tests.packages.mirror import Mirror
+from tests.support.approvals import subject_of
 from tests.support.artifacts import AMBIGUOUS_NPM, NPM_TRIGGERS, npm_package, sdist, wheel
 
 CLEAN = npm_package("@scope/clean", files={"CLAUDE.md": "notes"})
@@ -158,20 +158,22 @@ def test_signatures_made_away_from_the_proxy_count_once_published_at_a_url(desk,
 
 
 @pytest.mark.slow
-def test_proposed_pins_admit_a_real_release_until_it_is_revoked(desk, mirror):
-    mirror.pages["/npm/-/npm/v1/attestations/@playwright/cli@0.1.1"] = PLAYWRIGHT.document()
-    mirror.pages["/npm/-/npm/v1/attestations/sigstore@0.4.0"] = OLD.document()
-    mirror.pages[f"/integrity/pypi-attestations/0.0.19/{PYPI.filename}/provenance"] = PYPI.document()
-    playwright, old, _ = (mirror.publish(case.artifact()) for case in (PLAYWRIGHT, OLD, PYPI))
-    release = "pypi:pypi-attestations==0.0.19"
-    assert desk.verdicts("inspect", release, code=1) == {PYPI.filename: "unsigned_script"}
-    proposal = desk.packages("pin", release, desk.lock(playwright, old, CLEAN))
-    assert "npm:sigstore@0.4.0: its provenance is in an old format" in desk.last.stderr
+def test_proposed_pins_admit_a_release_until_it_is_revoked(desk, mirror, samples):
+    npm, pypi, old = samples.npm, samples.pypi, samples.old
+    for case in (npm, pypi, old):
+        mirror.publish(case.artifact)
+        mirror.pages[case.endpoint] = case.document
+    if root := samples.trust_root(desk.folder):
+        desk.policy.write_text(desk.policy.read_text().replace("  signers:", f"  trust_root: {root}\n  signers:"))
+    release, refused = subject_of(pypi.artifact).label, {pypi.artifact.filename: "unsigned_script"}
+    assert desk.verdicts("inspect", release, code=1) == refused
+    proposal = desk.packages("pin", release, desk.lock(npm.artifact, old.artifact, CLEAN))
+    assert f"{subject_of(old.artifact).label}: its provenance is in an old format" in desk.last.stderr
     assert "No provenance is published for 1 package" in desk.last.stderr
     desk.policy.write_text(desk.policy.read_text() + proposal.partition("  signers:\n")[2])
-    shown = desk.packages("inspect", release, "npm:@playwright/cli@0.1.1")
-    assert f"signer: {PYPI.pin}" in shown and f"signer: {PLAYWRIGHT.pin}" in shown
+    shown = desk.packages("inspect", release, subject_of(npm.artifact).label)
+    assert f"signer: {pypi.pin}" in shown and f"signer: {npm.pin}" in shown
     desk.packages("revoke", "--key", desk.key, release)
-    assert desk.verdicts("inspect", release, code=1) == {PYPI.filename: "unsigned_script"}
+    assert desk.verdicts("inspect", release, code=1) == refused
     assert desk.packages("pin", "npm:native@1.0.0", code=1) == ""
     assert "its provenance is absent" in desk.last.stderr

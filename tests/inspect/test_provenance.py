@@ -4,25 +4,38 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 
 import pytest
 
 from egressproxy.errors import EgressError
 from egressproxy.packages.trust import Identity, Pin, Provenance, verify_provenance
-from tests.inspect.attested import OLD, PLAYWRIGHT, PYPI, STAGING
+from tests.inspect.attested import attested, private
 from tests.support.approvals import subject_of
-from tests.support.artifacts import npm_package
-
-BOTH = pytest.mark.parametrize("case", [PLAYWRIGHT, PYPI], ids=["npm", "pypi"])
+from tests.support.artifacts import npm_package, wheel
 
 
-@pytest.mark.slow
-@BOTH
-def test_real_provenance_verifies_against_its_pin_and_no_other(case):
-    provenance = verify_provenance(case.document(), subject_of(case.artifact()))
+@pytest.fixture(params=["npm", "pypi"])
+def case(request, samples):
+    return getattr(samples, request.param)
+
+
+@pytest.fixture
+def verify(samples, tmp_path):
+    root = samples.trust_root(tmp_path)
+
+    def run(document, artifact, **changes):
+        content = json.dumps(document).encode() if isinstance(document, dict) else document
+        return verify_provenance(content, replace(subject_of(artifact), **changes), root)
+
+    return run
+
+
+def test_provenance_verifies_against_its_pin_and_no_other(case, verify):
+    provenance = verify(case.document, case.artifact)
+    assert provenance.state == "verified", provenance.detail
     assert provenance.matching([Pin("org/other", "release.yml"), case.pin]).pin == case.pin
-    assert provenance.logged_at.date() == (date(2026, 2, 14) if case is PLAYWRIGHT else date(2024, 12, 4))
+    assert provenance.logged_at.date() == case.logged
     for change in {"repository": "org/other"}, {"workflow": "ci.yml"}, {"issuer": "https://ci.example"}:
         other = replace(case.pin, **change)
         assert provenance.matching([other]) is None
@@ -30,82 +43,83 @@ def test_real_provenance_verifies_against_its_pin_and_no_other(case):
     assert provenance.matching([]) is None
 
 
-@pytest.mark.slow
-@BOTH
-def test_provenance_is_for_one_name_and_one_sequence_of_bytes(case):
-    artifact = case.artifact()
+def test_provenance_is_for_one_name_and_one_sequence_of_bytes(case, verify):
+    artifact = case.artifact
     changed = replace(artifact, data=artifact.data[:-1] + b"\1")
     renamed = replace(artifact, version="9.9.9", filename=artifact.filename.replace(artifact.version, "9.9.9"))
     for other, reason in (changed, "digest differs"), (renamed, "9.9.9"):
-        provenance = verify_provenance(case.document(), subject_of(other))
+        provenance = verify(case.document, other)
         assert (provenance.state, provenance.identities) == ("invalid", ())
         assert reason in provenance.detail
 
 
-@pytest.mark.slow
-def test_a_statement_rewritten_for_other_bytes_is_invalid():
-    subject, document = subject_of(PLAYWRIGHT.artifact()), json.loads(PLAYWRIGHT.document())
+def test_a_statement_rewritten_for_other_bytes_is_invalid(samples, verify):
+    document, sha512 = json.loads(samples.npm.document), subject_of(samples.npm.artifact).sha512
     envelope = document["attestations"][1]["bundle"]["dsseEnvelope"]
-    statement = base64.b64decode(envelope["payload"]).replace(subject.sha512.encode(), b"0" * 128)
+    statement = base64.b64decode(envelope["payload"]).replace(sha512.encode(), b"0" * 128)
     envelope["payload"] = base64.b64encode(statement).decode()
-    assert verify_provenance(json.dumps(document).encode(), replace(subject, sha512="0" * 128)).state == "invalid"
+    assert verify(document, samples.npm.artifact, sha512="0" * 128).state == "invalid"
 
 
-@pytest.mark.slow
-def test_the_unsigned_publisher_field_is_ignored():
-    document = json.loads(PYPI.document())
+def test_the_unsigned_publisher_field_is_ignored(samples, verify):
+    document = json.loads(samples.pypi.document)
     document["attestation_bundles"][0]["publisher"]["repository"] = "org/other"
-    provenance = verify_provenance(json.dumps(document).encode(), subject_of(PYPI.artifact()))
-    assert [identity.pin for identity in provenance.identities] == [PYPI.pin]
+    assert [identity.pin for identity in verify(document, samples.pypi.artifact).identities] == [samples.pypi.pin]
 
 
-@pytest.mark.slow
-def test_the_registry_s_own_signature_is_not_provenance():
-    document = json.loads(PLAYWRIGHT.document())
+def test_the_registry_s_own_signature_is_not_provenance(samples, verify):
+    document = json.loads(samples.npm.document)
     del document["attestations"][1]
-    subject = subject_of(PLAYWRIGHT.artifact())
-    assert verify_provenance(json.dumps(document).encode(), subject).state == "absent"
+    assert verify(document, samples.npm.artifact).state == "absent"
     document["attestations"][0]["predicateType"] = "https://slsa.dev/provenance/v1"
-    assert verify_provenance(json.dumps(document).encode(), subject).state == "invalid"
+    assert verify(document, samples.npm.artifact).state == "invalid"
 
 
-@pytest.mark.slow
-def test_absent_unreachable_old_and_invalid_are_four_messages():
+def test_absent_unreachable_old_and_invalid_are_four_messages(samples, verify):
     results = {
-        "absent": verify_provenance(None, subject_of(OLD.artifact())),
+        "absent": verify(None, samples.old.artifact),
         "unreachable": Provenance.unreachable("the mirror answered 503"),
-        "old format": verify_provenance(OLD.document(), subject_of(OLD.artifact())),
-        "invalid": verify_provenance(STAGING.document(), subject_of(STAGING.artifact())),
+        "old format": verify(samples.old.document, samples.old.artifact),
+        "invalid": verify(samples.foreign.document, samples.foreign.artifact),
     }
     for word, provenance in results.items():
         assert provenance.state == word.replace(" ", "_")
-        assert [other for other in results if other in provenance.shortfall([OLD.pin])] == [word]
+        assert [other for other in results if other in provenance.shortfall([samples.old.pin])] == [word]
 
 
-@pytest.mark.slow
-def test_the_trust_root_is_the_named_file(tmp_path):
+def test_the_trust_root_is_the_named_file(samples, tmp_path):
     from egressproxy.packages.trust.provenance import SHIPPED_ROOT
 
-    subject, root = subject_of(PYPI.artifact()), tmp_path / "root.json"
+    document, subject, root = samples.pypi.document, subject_of(samples.pypi.artifact), tmp_path / "root.json"
     with pytest.raises(EgressError, match="No such file"):
-        verify_provenance(PYPI.document(), subject, root)
+        verify_provenance(document, subject, root)
     root.write_text("{}")
     with pytest.raises(EgressError, match="not a Sigstore"):
-        verify_provenance(PYPI.document(), subject, root)
-    root.write_bytes(SHIPPED_ROOT.read_bytes())
-    assert verify_provenance(PYPI.document(), subject, root).state == "verified"
+        verify_provenance(document, subject, root)
+    root.write_bytes(samples.root or SHIPPED_ROOT.read_bytes())
+    assert verify_provenance(document, subject, root).state == "verified"
     (staging,) = SHIPPED_ROOT.parents[1].glob("*sigstage*/trusted_root.json")
-    assert verify_provenance(PYPI.document(), subject, staging).state == "invalid"
+    assert verify_provenance(document, subject, staging).state == "invalid"
 
 
-@pytest.mark.slow
-@BOTH
-def test_a_damaged_document_never_raises_or_yields_another_identity(case):
-    rng, document, subject = random.Random(1), case.document(), subject_of(case.artifact())
+def test_anyones_own_authority_counts_for_nothing_under_the_shipped_root():
+    case = private().npm
+    assert verify_provenance(case.document, subject_of(case.artifact)).state == "invalid"
+
+
+def test_another_kind_of_statement_by_the_pinned_workflow_is_not_provenance(tmp_path):
+    for artifact in (npm_package("demo"), wheel("demo")):
+        case = attested(artifact, predicate="https://sbom.example/v1")
+        provenance = verify_provenance(case.document, subject_of(artifact), private().trust_root(tmp_path))
+        assert provenance.state == "invalid" and "which is not provenance" in provenance.detail
+
+
+def test_a_damaged_document_never_raises_or_yields_another_identity(case, verify):
+    rng, document = random.Random(1), case.document
     states = set()
     for _ in range(120):
         at = rng.randrange(len(document))
-        provenance = verify_provenance(document[:at] + bytes([document[at] ^ 1]) + document[at + 1 :], subject)
+        provenance = verify(document[:at] + bytes([document[at] ^ 1]) + document[at + 1 :], case.artifact)
         assert all(identity.pin == case.pin for identity in provenance.identities)
         assert provenance.detail.isprintable()
         states.add(provenance.state)

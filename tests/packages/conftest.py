@@ -1,5 +1,6 @@
 import pytest
 
+from tests.inspect.attested import samples  # noqa: F401
 from tests.packages.site import open_site
 
 
