@@ -172,6 +172,9 @@ class BodyScanner:
         # Credit is capped, so that a long dull upload does not earn the right to stall the proxy later.
         self._body.expansion_left = min(self._body.expansion_left, FREE_EXPANSION) + MAX_RATIO * len(data)
         if self._decoded:
+            # A coding's own fields, such as gzip's file name, are not compressed.
+            for match in self._body.detector.scan(self._held[-_LEAD_IN:] + data, inflate=False).matches:
+                self._body.observer.found(match)
             self._decoded.feed(data)
             if not self._decoded.abandoned:
                 return

@@ -128,6 +128,12 @@ def test_plain_text_that_claims_to_be_compressed_is_still_scanned():
     assert Upload([b"token " + TOKEN], content_encoding="gzip").kind == "github_token"
 
 
+def test_a_credential_in_the_file_name_of_a_gzip_body_is_found():
+    body = io.BytesIO()
+    gzip.GzipFile(TOKEN.decode(), "w", fileobj=body).close()
+    assert Upload(pieces(body.getvalue(), 30), content_encoding="gzip").kind == "github_token"
+
+
 def test_little_is_held_back():
     assert len(PROSE) - len(Upload(pieces(PROSE[:-1], 5000)).before_end) < 1000
     assert len(Upload([b"x" * 100_000]).before_end) > 80_000
