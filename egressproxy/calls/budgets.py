@@ -3,6 +3,8 @@
 A charge is all or nothing: every budget is checked before any is counted, so a refused request costs nothing.
 """
 
+import asyncio
+import random
 import time
 import weakref
 from collections import OrderedDict
@@ -19,6 +21,7 @@ from egressproxy.trace.writer import Trace
 
 # Within this many of a limit, other processes' counts are fetched first. Further off, their lag cannot matter.
 _NEAR = 256
+_RACES = 8
 _EXCEEDED = Violation.BUDGET_EXCEEDED
 _REFUSALS_REMEMBERED = 16384
 _NOUNS = {"bytes_out": "bytes sent", "retries": "retries of refused requests", "background_jobs": "background jobs"}
@@ -72,9 +75,8 @@ class Ledger:
     def spend(self, accounts: list[Account], amounts: Mapping[str, int]) -> Refusal | None:
         """Count `amounts`, by meter, unless one of them would pass its limit."""
         touched = [account for account in accounts if account.meter in amounts]
-        for account in touched:
-            if self.used(account) + amounts[account.meter] > account.limit.amount:
-                return account.refusal()
+        if refusal := self._refusal(touched, amounts):
+            return refusal
         for account in touched:
             self.count(account, amounts[account.meter])
         return None
@@ -93,12 +95,31 @@ class Ledger:
         return False
 
     async def charge(self, accounts: list[Account], amounts: Mapping[str, int]) -> Refusal | None:
-        """`spend`, and near a limit so that the next request sees it on any worker, or after a crash."""
-        near = await self.catch_up(accounts, amounts)
-        refusal = self.spend(accounts, amounts)
-        if near:
+        """`spend`, for all workers at once, and near a limit so that a crash does not undo it.
+
+        There, a process commits its count and only then reads the others', so of two that race for the last unit at
+        least one sees both. Whoever sees too much takes its count back and tries again.
+        """
+        touched = [account for account in accounts if account.meter in amounts]
+        for race in range(_RACES):
+            near = await self.catch_up(touched, amounts)
+            if (refusal := self.spend(touched, amounts)) or not near:
+                break
             await self.counters.save()
+            await self._shared.sync()
+            if not (refusal := self._refusal(touched, dict.fromkeys(amounts, 0))):
+                break
+            for account in touched:
+                self.count(account, -amounts[account.meter])
+            await self.counters.save()
+            await asyncio.sleep(random.uniform(0, 0.01 * 2**race))
         return refusal
+
+    def _refusal(self, accounts: list[Account], amounts: Mapping[str, int]) -> Refusal | None:
+        for account in accounts:
+            if self.used(account) + amounts[account.meter] > account.limit.amount:
+                return account.refusal()
+        return None
 
     async def start_clock(self, budgets: Budgets, session: str | None) -> None:
         """A session's lifetime runs from the first sight of it."""

@@ -4,7 +4,7 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from urllib.parse import urlsplit
 
 import pytest
@@ -239,6 +239,41 @@ def test_budgets_and_standing_survive_a_crash_and_hold_across_workers(make_proxy
     with proxy.client.call("Bash", session="kept") as call:
         assert [Wire(proxy, call, origin).visit("a.test") for _ in range(8)] == [None] * 4 + [OVER] * 4
     assert outcomes(proxy, origin, 1, session="held") == ["quarantined"]
+
+
+@pytest.mark.slow
+def test_two_workers_share_one_budget_and_both_obey_a_revocation_or_quarantine(make_proxy, origin):
+    proxy = make_proxy(POLICY.replace("call: {requests: 5, retries: 2}", "call: {retries: 2}"), start=False)
+    proxy.start("--workers", 2)
+    with ThreadPoolExecutor(24) as pool:
+        for number in range(5):
+            with proxy.client.call("Bash", session=f"race-{number}") as call:
+                wires = [Wire(proxy, call, origin) for _ in range(24)]
+                assert list(pool.map(lambda wire: wire.visit("a.test"), wires)).count(None) == 8
+        assert len(origin.requests) == 40
+        for name, command in (("ended", ("revoke", "--session")), ("held", ("sessions", "quarantine"))):
+            with proxy.client.call("Bash", session=name) as call:
+                wires = [Wire(proxy, call, origin) for _ in range(8)]
+                list(pool.map(Wire.open_socket, wires))
+                assert proxy.cli(*command, name).returncode == 0
+                assert [wire.receive() for wire in wires] == [None] * 8
+    proxy.stop()
+    proxy.start()
+    after = [outcomes(proxy, origin, 1, session=name)[0] for name in ("race-0", "ended", "held", "new")]
+    assert after == [OVER, "bad_credential", "quarantined", None]
+
+
+def test_processes_that_race_for_a_budget_get_exactly_what_it_holds(proxy):
+    async def race():
+        async with AsyncExitStack() as stack:
+            ledgers = [ledger_for((await stack.enter_async_context(open_store(proxy.state)))[1]) for _ in range(3)]
+            accounts = ledgers[0].accounts(load(proxy.policy).budgets, Spender(None, "raced"))
+            refusals = await asyncio.gather(*(ledger.charge(accounts, {"requests": 1}) for ledger in ledgers * 10))
+            for ledger in ledgers:
+                await ledger.counters.close()
+            return refusals.count(None)
+
+    assert asyncio.run(race()) == 8
 
 
 def test_subagents_and_background_jobs_are_counted_across_processes(proxy):
