@@ -19,10 +19,10 @@ class Kind:
     body: str
     #: Bytes that continue the credential past its shortest form.
     tail: bytes = b""
-    #: Hosts that issue and accept it. None serves content that its users control.
+    #: Hosts that issue it, and accept it in a request's URL or headers.
     services: tuple[str, ...] = ()
-    #: Its service takes it in a request body. For other kinds a body is content, which the service may publish.
-    sent_in_body: bool = False
+    #: Those that take it in a request body. At the others a body is content, which the service may publish.
+    in_body: tuple[str, ...] = ()
     #: The prefix is short enough to turn up by chance in encoded binary data.
     weak: bool = False
 
@@ -41,6 +41,12 @@ _GITHUB = (
     "*.githubcopilot.com",
 )
 _GOOGLE = ("*.googleapis.com", "accounts.google.com", "gcr.io", "*.gcr.io", "*.pkg.dev", "*.googlesource.com")
+_GOOGLE_LOGINS = (
+    *(f"{name}.googleapis.com" for name in ("oauth2", "sts", "iamcredentials", "identitytoolkit")),
+    *("accounts.google.com", "gcr.io", "*.gcr.io", "*.pkg.dev"),
+)
+_ANTHROPIC = ("*.anthropic.com", "claude.ai", "*.claude.com")
+_DOCKER = ("*.docker.io", "*.docker.com")
 _SLACK = ("slack.com", "*.slack.com")
 # Between a key's first line and its material: line breaks, plain or escaped, string quoting and PEM or PGP headers.
 _PEM_GAP = r"""(?:[\s"'+,#>*]|\\+[rn]|(?:Proc-Type|DEK-Info|Version|Comment):[^\n\\]*)*"""
@@ -52,20 +58,13 @@ KINDS = (
     Kind("aws_secret_key", f"(?i:secret[_-]?access[_-]?key|aws[_-]?secret[_-]?key){_ASSIGN}", _B64 + "{40}"),
     Kind("azure_storage_key", "(?:AccountKey|SharedAccessKey)=", _B64 + "{43}", ALNUM + b"+/="),
     Kind("google_api_key", "AIza", _W + "{35}", services=_GOOGLE, weak=True),
-    Kind("google_oauth_token", r"ya29\.", r"(?:[a-z]\.)?" + _W + "{40}", WORD + b".", _GOOGLE, sent_in_body=True),
-    Kind("google_client_secret", "GOCSPX-", _W + "{28}", services=_GOOGLE, sent_in_body=True),
+    Kind("google_oauth_token", r"ya29\.", r"(?:[a-z]\.)?" + _W + "{40}", WORD + b".", _GOOGLE, _GOOGLE_LOGINS),
+    Kind("google_client_secret", "GOCSPX-", _W + "{28}", services=_GOOGLE, in_body=_GOOGLE_LOGINS),
     Kind("github_token", "gh[pous]_", _A + "{36}", ALNUM, _GITHUB, weak=True),
-    Kind("github_token", "ghr_", _A + "{36}", ALNUM, _GITHUB, sent_in_body=True, weak=True),
+    Kind("github_token", "ghr_", _A + "{36}", ALNUM, _GITHUB, ("github.com",), weak=True),
     Kind("github_token", "github_pat_", "[A-Za-z0-9_]{60}", ALNUM + b"_", _GITHUB),
     Kind("gitlab_token", "gl(?:pat|dt|rt|ptt|cbt|oas)-", _W + "{20}", WORD + b".", ("gitlab.com", "*.gitlab.com")),
-    Kind(
-        "anthropic_key",
-        r"sk-ant-",
-        _W + "{32}",
-        WORD,
-        ("*.anthropic.com", "claude.ai", "*.claude.com"),
-        sent_in_body=True,
-    ),
+    Kind("anthropic_key", "sk-ant-", _W + "{32}", WORD, _ANTHROPIC, _ANTHROPIC),
     Kind("openai_key", "sk-(?:proj|svcacct|admin)-", _W + "{32}", WORD, ("*.openai.com", "chatgpt.com")),
     Kind("openai_key", "sk-", _A + "{48}", ALNUM, ("*.openai.com", "chatgpt.com"), weak=True),
     Kind("openrouter_key", "sk-or-v1-", _H + "{64}", services=("openrouter.ai",)),
@@ -73,7 +72,7 @@ KINDS = (
     Kind("xai_key", "xai-", _A + "{80}", services=("api.x.ai",), weak=True),
     Kind("perplexity_key", "pplx-", _A + "{48}", services=("api.perplexity.ai",)),
     Kind("huggingface_token", "hf_", _A + "{34}", ALNUM, ("huggingface.co", "*.huggingface.co", "hf.co"), weak=True),
-    Kind("slack_token", "(?:xox[abeprs]|xapp)-", "[0-9]+-[A-Za-z0-9-]{20}", WORD, _SLACK, sent_in_body=True),
+    Kind("slack_token", "(?:xox[abeprs]|xapp)-", "[0-9]+-[A-Za-z0-9-]{20}", WORD, _SLACK, _SLACK),
     Kind("slack_webhook", "/services/T[A-Z0-9]{8,}/B[A-Z0-9]{8,}/", _A + "{23}", ALNUM, _SLACK),
     Kind("stripe_key", "[sr]k_live_", _A + "{24}", ALNUM, ("*.stripe.com",)),
     Kind("stripe_webhook_secret", "whsec_", _A + "{32}", ALNUM),
@@ -81,7 +80,7 @@ KINDS = (
     Kind("npm_token", "npm_", _A + "{36}", weak=True),
     Kind("pypi_token", "pypi-AgE", _W + "{50}", WORD),
     Kind("rubygems_key", "rubygems_", _H + "{48}", services=("rubygems.org",)),
-    Kind("docker_token", "dckr_[po]at_", _W + "{27}", WORD, ("*.docker.io", "*.docker.com"), sent_in_body=True),
+    Kind("docker_token", "dckr_[po]at_", _W + "{27}", WORD, _DOCKER, _DOCKER),
     Kind("sendgrid_key", r"SG\.", _W + r"{22}\." + _W + "{43}", services=("api.sendgrid.com",)),
     Kind("digitalocean_token", "do[por]_v1_", _H + "{64}", services=("*.digitalocean.com",)),
     Kind("shopify_token", "shp(?:at|ca|pa|ss)_", "[a-fA-F0-9]{32}", services=("*.myshopify.com",)),

@@ -112,7 +112,7 @@ class _Brotli:
 def codings(content_encoding: str) -> list[str]:
     """The codings to undo, outermost first."""
     names = (name.strip().lower() for name in reversed(content_encoding.split(",")))
-    return [name for name in names if name not in ("", "identity", "aws-chunked", "utf-8", "utf8")]
+    return [name for name in names if name not in ("", "identity", "chunked", "aws-chunked", "utf-8", "utf8")]
 
 
 def decompressor(coding: str) -> Decompressor:

@@ -29,6 +29,8 @@ _OPAQUE = {
     "zstd data": Pattern(r"\x28\xb5\x2f\xfd"),
     "7z archive": Pattern(r"7z\xbc\xaf\x27\x1c"),
     "rar archive": Pattern(r"Rar!\x1a\x07"),
+    "lz4 data": Pattern(r"\x04\x22\x4d\x18[\x40-\x7f]"),
+    "snappy data": Pattern(r"\xff\x06\x00\x00sNaPpY"),
 }
 _SHAPES = [(kind, Pattern(kind.prefix + kind.body), Pattern(f"{kind.prefix}({kind.body})")) for kind in KINDS]
 
@@ -81,8 +83,14 @@ class Detector:
 
     def __init__(self, values: Iterable[tuple[str, bytes]] = ()) -> None:
         self.values = tuple(values)
-        self._literals = [(name, form) for name, value in self.values for form in _written_forms(value)]
-        self._encodings = encodings(value for _, value in self.values)
+        # UTF-16 is recognised only in longer runs of ASCII.
+        wide = [
+            (name, value.decode(errors="replace").encode("utf-16-le"))
+            for name, value in self.values
+            if len(value) < 20 or not value.isascii()
+        ]
+        self._literals = [(name, form) for name, value in self.values for form in _written_forms(value)] + wide
+        self._encodings = encodings(value for _, value in (*self.values, *wide))
 
     @functools.cached_property
     def _patterns(self) -> tuple[PatternSet, list[object]]:

@@ -159,6 +159,13 @@ _TEXT_QUAD = (
 )
 _TEXT_PAIR = "[2-7][0-9a-fA-F]"
 _ESCAPED_PAIR = rf"\\x{_TEXT_PAIR}"
+# Three characters of UTF-16, as in PowerShell's -EncodedCommand: every other byte is zero.
+_WIDE_QUADS = f"[I-Za-f][AQgw][AB][A-Za-z0-9+/_-]{_WRAP}A[C-H][AEIMQUYcgkosw048]A{_WRAP}"
+# How gzip begins, and each container that the detector reports as unscanned.
+_SIGNATURES_IN_BASE64 = (
+    "H4sI[A-H]|UEFDSwAAAA|UEsDB|[/_]Td6WF|Qlpo..FBWSZT|KLUv[/_]|N3q8ryc|UmFyIRoH|BCJNG|[/_]wYAAHNOYVBw"
+)
+_SIGNATURES_IN_HEX = "1f8b080[08]|5041434b0000|504b0304|fd377a585a00|425a683.3141|28b52ffd|377abcaf271c|526172211a07|04224d18|ff060000734e"
 
 
 def encodings(values: Iterable[bytes]) -> tuple[Encoding, ...]:
@@ -171,9 +178,9 @@ def encodings(values: Iterable[bytes]) -> tuple[Encoding, ...]:
         for form in base64_cores(value)
     )
     in_hex = "".join(f"|(?i:{value.hex(' ').replace(' ', _WRAP + '[ :+]?')})" for value in odd)
-    # H4sI and 1f8b08 begin a gzip stream.
-    in_base64 = f"(?:{_TEXT_QUAD}{_WRAP}){{6}}|H4sI[A-H]{in_base64}"
-    in_hex = f"(?:{_TEXT_PAIR}{_WRAP}){{20}}|(?:{_TEXT_PAIR}[ :+]){{19}}|1[fF]8[bB]080[08]{in_hex}"
+    in_base64 = f"(?:{_TEXT_QUAD}{_WRAP}){{6}}|(?:{_WIDE_QUADS}){{3}}|{_SIGNATURES_IN_BASE64}{in_base64}"
+    in_hex = f"|(?:{_TEXT_PAIR}00){{8}}|(?i:{_SIGNATURES_IN_HEX}){in_hex}"
+    in_hex = f"(?:{_TEXT_PAIR}{_WRAP}){{20}}|(?:{_TEXT_PAIR}[ :+]){{19}}{in_hex}"
     return (
         Encoding("base64", Pattern(in_base64), _base64),
         Encoding("hex", Pattern(in_hex), _hex),

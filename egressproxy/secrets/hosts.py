@@ -10,7 +10,10 @@ _SHORTEST_KIND = 20
 _BASE32 = re.compile(r"[a-z2-7]{13,}")
 # For a token with dots of its own: a dot after a long label is there only because labels have a limit.
 _CUT = re.compile(r"(?<=[^.]{48})\.")
-_AWS_KEY = re.compile(r"\bakia[a-z0-9]{16}")
+_IN_CAPITALS = re.compile(r"\bakia[a-z0-9]{16}|age-secret-key-1[a-z0-9]{58}")
+# Most clients write a name in lower case, which leaves few enough guesses for the rest of a key.
+_PREFIXES = {prefix.lower(): prefix for prefix in ("AIza", "GOCSPX-", "pypi-AgE", "ATATT3", "SG.")}
+_FOLDED = re.compile(r"aiza(?=[\w-]{35}(?:\.|$))|gocspx-|pypi-age|atatt3|sg\.")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,9 +28,11 @@ def in_host(detector: Detector, name: str) -> tuple[Match, ...]:
         for start in range(min(len(labels), 4))
         for end in range(max(start + 1, len(labels) - 4), len(labels) + 1)
     }.union(labels)
-    readings = [text.encode(errors="replace") for text in (name, _CUT.sub("", name), *runs)]
+    uncut = _CUT.sub("", name)
+    restored = _FOLDED.sub(lambda found: _PREFIXES[found[0]], uncut)
+    readings = [text.encode(errors="replace") for text in (*{name, uncut, restored}, *runs)]
     for run in map(str.lower, runs):
-        readings += [key.upper().encode() for key in _AWS_KEY.findall(run)]
+        readings += [key.upper().encode() for key in _IN_CAPITALS.findall(run)]
         if found := _BASE32.match(run):
             readings.append(from_base32(found[0]))
     folded = "".join(labels).lower().encode(errors="replace")

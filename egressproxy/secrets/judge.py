@@ -26,6 +26,7 @@ _REMEMBERED = 256
 _SIGNED_URL = re.compile(r"(?i)[?&](?:x-[a-z]+-signature|signature|sig)=[^&]{8}")
 _SIGNED_BY = re.compile(rb"(?i)(?:[?&](?:AWS|Google|OSS)Access(?:Key)?Id=|\0authorization: AWS )\Z")
 _SERVICES = {kind: tuple(map(HostPattern.parse, kind.services)) for kind in KINDS}
+_IN_BODY = {kind: tuple(map(HostPattern.parse, kind.in_body)) for kind in KINDS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +124,7 @@ class Judge:
         kind = match.kind
         if kind.name == "jwt" and target.host in _jwt_parties(match.value):
             return True
-        if (kind.sent_in_body or not in_body) and any(host.matches(target.host) for host in _SERVICES[kind]):
+        if any(host.matches(target.host) for host in (_IN_BODY if in_body else _SERVICES)[kind]):
             return True
         return any(service.matches(target.host, target.port) for service in self._services.get(kind.name, ()))
 

@@ -69,6 +69,7 @@ class Redactor:
     def __init__(self, values: Iterable[str] = ()) -> None:
         # Hosts and most header values repeat from one request to the next.
         self._clean: set[str] = set()
+        self._hosts: dict[str, None] = {}
         self.use(detector_for(unnamed(values)))
 
     def use(self, detector: Detector) -> None:
@@ -76,6 +77,14 @@ class Redactor:
         self._detector = detector
         self._spans_urls = any(b"/" in value for _, value in detector.values)
         self._clean.clear()
+
+    def hide_host(self, name: str) -> None:
+        """Hide a host name that held a credential before it lost its case, and can no longer be recognised."""
+        if name not in self._hosts:
+            if len(self._hosts) >= _REMEMBERED:
+                del self._hosts[next(iter(self._hosts))]
+            self._hosts[name] = None
+            self._clean.clear()
 
     def text(self, text: str) -> str:
         if text in self._clean:
@@ -91,7 +100,7 @@ class Redactor:
                 start, position = span
                 if pattern is _HOST:
                     name = data[start:position].decode()
-                    if len(name) < 256 and in_host(self._detector, name):
+                    if name in self._hosts or (len(name) < 256 and in_host(self._detector, name)):
                         spans.append((start, position - len(without_data(name, ""))))
                 elif start < position:
                     spans.append(span)

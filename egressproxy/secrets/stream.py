@@ -20,6 +20,8 @@ _LEAD_IN = 512
 # zstd yields nothing of a block, which is up to 128 KiB, until it has all of it.
 _COMPRESSED_HOLD = 128 * 1024 + REACH
 _EXTREME = "extreme compression"
+# Two bytes are too few to search for, so they count only at the start of a body.
+_ZLIB_HEADERS = (b"\x78\x01", b"\x78\x9c", b"\x78\xda")
 _RUN = UNBROKEN + b"\r\n\0"
 
 
@@ -154,7 +156,7 @@ class BodyScanner:
         self._raw = _Text(self._body, 0)
         self._decoded: _Compressed | None = None
         self._held = b""
-        self._started = False
+        self._opening = b""
         self._ends_message: Callable[[bytes], bool] = self._ends_line
         if content_type.startswith(("application/grpc", "application/connect+")):
             self._ends_message = _Frames().ends_message
@@ -168,7 +170,10 @@ class BodyScanner:
 
     def scan(self, data: bytes) -> None:
         """Take in bytes that the caller holds itself."""
-        self._started = True
+        if len(earlier := self._opening) < 2:
+            self._opening += data[: 2 - len(earlier)]
+            if self._opening in _ZLIB_HEADERS and not self._decoded:
+                self._decoded, data = _Compressed(self._body, decompressor("deflate"), 1), earlier + data
         # Credit is capped, so that a long dull upload does not earn the right to stall the proxy later.
         self._body.expansion_left = min(self._body.expansion_left, FREE_EXPANSION) + MAX_RATIO * len(data)
         if self._decoded:
@@ -196,7 +201,7 @@ class BodyScanner:
 
     def finish(self) -> bytes:
         """End the body, and return what was still held."""
-        if self._started:
+        if self._opening:
             (self._decoded or self._raw).finish()
         held, self._held = self._held, b""
         return held

@@ -103,6 +103,7 @@ ENCODINGS = {
     "base64, wrapped": lambda text: base64.encodebytes(("x" * 46 + " " + text).encode()).decode(),
     "base64, twice": lambda text: _base64("")(_base64("")(text)),
     "base64 of gzip": lambda text: base64.b64encode(gzip.compress(text.encode(), mtime=0)).decode(),
+    "base64 of UTF-16": lambda text: base64.b64encode(text.encode("utf-16-le")).decode(),
     "hex": lambda text: text.encode().hex(),
     "hex, capitals": lambda text: text.encode().hex().upper(),
     "hex, spaced": lambda text: text.encode().hex(" "),

@@ -2,6 +2,7 @@
 
 import base64
 import random
+import re
 
 import pytest
 
@@ -58,9 +59,27 @@ def test_a_credential_is_normal_only_at_its_own_service(url, header, expected):
         ("other.test", jwt(random.Random(0), aud="https://login.test/token"), True),
         ("other.test", jwt(random.Random(0), aud={"odd": 1}, iss="http://["), True),
         ("api.github.com", GITHUB, True),
+        ("storage.googleapis.com", sample("google_oauth_token"), True),
+        ("gmail.googleapis.com", sample("google_client_secret"), True),
+        ("github.com", "ghr" + GITHUB[3:], False),
+        ("api.github.com", "ghr" + GITHUB[3:], True),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_body_may_hold_a_credential_only_where_the_service_asks_for_it_there(host, text, blocked):
     matches = VAULT.detector.scan(text.encode()).matches
     assert bool(JUDGE.content(matches, Target("https", host, 443), BODY, "block")) == blocked
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["aws_access_key", "google_api_key", "google_client_secret", "pypi_token", "atlassian_token", "sendgrid_key"],
+)
+def test_a_key_is_known_in_a_host_name_that_the_client_wrote_in_lower_case(kind):
+    name = ".".join(re.findall(r"[^.]{1,60}", sample(kind).lower())) + ".cdn.test"
+    assert {sighting.kind for sighting in JUDGE.host(name, "block")} == {kind}
+
+
+def test_a_name_that_only_begins_like_a_key_passes():
+    for name in ("aizawa-laboratory-research-data-bucket-2030.s3.cdn.test", "sg.static-assets.region.cdn.test"):
+        assert JUDGE.host(name, "block") == []

@@ -21,12 +21,13 @@ tools:
       - "*.previews.test:*"
       - "git.test:*"
       - {host: "model.test:*", secrets: record}
+      - {host: "*.quiet.test:*", secrets: off}
       - {host: "free.test:*", secrets: off}
 secrets:
   ignore: []
   services: {github_token: [git.test]}
   register: {mine: {env: MINE, hosts: [git.test]}}
-  dns_tunnel: {names: 20, except: ["*.previews.test"]}
+  dns_tunnel: {names: 20, except: ["*.previews.test", "*.quiet.test"]}
 """
 
 
@@ -68,6 +69,23 @@ def test_a_sample_of_the_matrix_is_refused_and_reaches_neither_origin_nor_trace(
 @pytest.mark.slow
 def test_the_whole_matrix_is_refused_and_reaches_neither_origin_nor_trace(make_proxy, origin, dns):
     check_matrix(make_proxy(matrix.POLICY, env=matrix.ENV), origin, dns, list(matrix.cases()))
+
+
+@pytest.mark.parametrize("zone", ["unlisted.test", "quiet.test"])
+def test_a_credential_in_a_name_stays_out_of_the_trace_when_no_scan_refuses_it(proxy, origin, zone):
+    named = [(*case[:3], case[3].replace(b"cdn.test", zone.encode())) for case in matrix.cases() if "host" in case[0]]
+    with proxy.client.call("Bash", session=zone) as call:
+        wire = Wire(proxy, call, origin)
+        answers = {wire.visit(case[3].decode()) for case in named}
+    assert answers == {"not_allowed" if zone == "unlisted.test" else None}
+    stored = repr(proxy.records(len(named), session=zone)).encode()
+    assert matrix.found_in([("trace", stored)], named) == {}
+
+
+def test_messages_in_a_compression_that_is_not_read_are_unscanned(proxy, origin):
+    for coding, unscanned in (("snappy", True), ("gzip", False)):
+        response, record = post(proxy, origin.url(), data=b"\0\0\0\0\1x", headers={"grpc-encoding": coding})
+        assert (response.text, bool(record["unscanned"])) == ("hello", unscanned)
 
 
 def test_the_places_of_the_matrix_let_ordinary_text_through_and_would_show_a_leak(proxy, origin):

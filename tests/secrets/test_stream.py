@@ -1,6 +1,9 @@
+import base64
+import bz2
 import functools
 import gzip
 import io
+import lzma
 import random
 import tarfile
 import zlib
@@ -122,6 +125,34 @@ def test_a_body_that_cannot_be_read_is_reported_and_arrives_unchanged(body, codi
     upload = Upload(pieces(body, 65536), content_encoding=coding)
     assert upload.sent == body
     assert [reason in found for found in upload.reasons] == ([True] if reason else [])
+
+
+@pytest.mark.parametrize("wrap", [bytes, base64.b64encode, base64.urlsafe_b64encode, base64.b16encode])
+@pytest.mark.parametrize(
+    ("container", "reason"),
+    [
+        (b"PACK\0\0\0\2\0\0\0\1", "git pack"),
+        (b"PK\3\4\x14\0\0\0", "zip archive"),
+        (lzma.compress(PROSE[:900], preset=0), "xz data"),
+        (bz2.compress(TOKEN), "bzip2 data"),
+        (zstd.compress(TOKEN[:5]), "zstd data"),
+        (b"7z\xbc\xaf\x27\x1c\0\4", "7z archive"),
+        (b"Rar!\x1a\7\1\0", "rar archive"),
+        (b"\4\x22\x4d\x18\x64\x40", "lz4 data"),
+        (b"\xff\6\0\0sNaPpY", "snappy data"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_closed_container_is_reported_also_when_json_carries_it(container, reason, wrap):
+    assert Upload([b'{"file": "%s"}' % wrap(container)]).reasons == {reason}
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_a_zlib_body_is_read_though_no_header_announces_it(size):
+    assert Upload(pieces(zlib.compress(PROSE[:3000] + TOKEN), size)).kind == "github_token"
+    clean = zlib.compress(PROSE[:3000])
+    upload = Upload(pieces(clean, size))
+    assert (upload.kind, upload.reasons, upload.sent) == (None, set(), clean)
 
 
 def test_plain_text_that_claims_to_be_compressed_is_still_scanned():

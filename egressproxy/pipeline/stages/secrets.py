@@ -13,7 +13,7 @@ from egressproxy.policy.model import Policy
 from egressproxy.policy.names import HostPattern
 from egressproxy.refusal import Refusal, Violation
 from egressproxy.secrets.detect import Match
-from egressproxy.secrets.hosts import without_data
+from egressproxy.secrets.hosts import in_host, without_data
 from egressproxy.secrets.judge import BODY, MESSAGE, Judge, Sighting
 from egressproxy.secrets.redact import MASK
 from egressproxy.secrets.stream import BodyScanner
@@ -105,16 +105,23 @@ class Secrets(Stage):
     def screen(self, ex: Exchange) -> None:
         rule, judge = ex.rule, self._judge
         action = (rule and rule.secrets) or ex.policy.secrets.action
+        self._hide_host(ex)
         if action != "off":
             self._inspect(ex, judge, action)
         self._names.screen(ex)
         if ex.policy.secrets.inject and not ex.is_tunnel and ex.responder is None:
             self._injector.screen(ex)
 
+    def _hide_host(self, ex: Exchange) -> None:
+        """The canonical name has lost its case, so the redactor alone may no longer recognise what it holds."""
+        name = written_host(ex)
+        if name != ex.target.host and in_host(self._judge.detector, name):
+            self.services.trace.redactor.hide_host(ex.target.host)
+
     def _inspect(self, ex: Exchange, judge: Judge, action: str) -> None:
         inspection = _Inspection(ex, judge, action)
         if sightings := judge.host(written_host(ex), action):
-            # The canonical name has lost its case, so the redactor may no longer recognise what it holds.
+            # The redactor takes only a name with dots for a host.
             host = ex.fields["host"] = without_data(ex.target.host, MASK)
             ex.fields["url"] = ex.url.replace(ex.target.host, host)
             inspection.note(sightings)
@@ -130,8 +137,12 @@ class Secrets(Stage):
             inspection.scanner = BodyScanner(judge.detector, inspection)
             self._sockets[ex] = inspection
         elif ex.has_body:
-            coding, content_type = ex.headers.get("content-encoding"), ex.headers.get("content-type")
-            inspection.scanner = BodyScanner(judge.detector, inspection, coding, content_type)
+            get = ex.headers.get
+            coding = f"{get('content-encoding')},{get('transfer-encoding')}"
+            inspection.scanner = BodyScanner(judge.detector, inspection, coding, get("content-type"))
+            # Each message is compressed by itself, and only gzip can be found by its header.
+            if (get("grpc-encoding") or get("connect-content-encoding")) not in ("", "identity", "gzip"):
+                inspection.unscanned("messages in a compression other than gzip")
         if ex.has_body:
             ex.request_filters.append(inspection)
 
@@ -149,6 +160,9 @@ class Secrets(Stage):
         return data
 
     def finished(self, ex: Exchange) -> None:
+        if ex.record is None:
+            # It may have been refused before it was screened.
+            self._hide_host(ex)
         self._sockets.pop(ex, None)
         self._injector.finished(ex)
 

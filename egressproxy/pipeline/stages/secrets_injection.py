@@ -90,7 +90,7 @@ class Injector:
 
     def prepare(self, ex: Exchange) -> None:
         if bound := self._bound.get(ex):
-            ex.headers = Headers(bound.headers)
+            ex.headers, ex.mask = Headers(bound.headers), bound.mask.apply
             ex.headers.set("Accept-Encoding", "identity")
 
     def response(self, ex: Exchange) -> None:
