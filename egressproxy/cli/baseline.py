@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from egressproxy.cli.guard_options import policy_or_defaults, record_admin, say
+from egressproxy.cli.guard_options import policy_or_defaults, record_admin, say, verified
 from egressproxy.cli.options import Settings, common_options, policy_key_option, require_operator
 from egressproxy.text import plural, timestamp
 
@@ -39,7 +39,9 @@ def _open(
     from egressproxy.signing import load_public
 
     policy = policy_or_defaults(settings)
-    key = load_public(named) if named else policy.guard.baseline_key or (policy_key and load_public(policy_key))
+    key = load_public(path) if (path := named or policy_key) else None
+    if policy.guard.baseline_key and not named:
+        key = (verified(settings, policy, key) if key else policy).guard.baseline_key
     return Baseline(settings.state, Site.here(project), redactor_for(policy)), [key] if key else []
 
 

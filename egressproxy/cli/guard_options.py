@@ -1,14 +1,17 @@
 """What `scan`, `trust`, `baseline`, `incident` and `drill` share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from egressproxy.cli.options import Settings
+from egressproxy.errors import EgressError
 from egressproxy.text import printable
 
 if TYPE_CHECKING:
     from egressproxy.policy.model import Policy
+    from egressproxy.signing import PublicKey
 
 
 def policy_or_defaults(settings: Settings) -> "Policy":
@@ -18,6 +21,35 @@ def policy_or_defaults(settings: Settings) -> "Policy":
     if settings.named_policy or settings.policy_path.exists():
         return settings.load_policy()
     return load(settings.policy_path, text="version: 1\n")
+
+
+def verified(settings: Settings, policy: "Policy", key: "PublicKey | None") -> "Policy":
+    """For a command that obeys the policy as the operator. It must not obey an edit that the proxy would turn down."""
+    from egressproxy.policy import signature
+
+    if key:
+        signature.verify(policy.path, policy.sources.digests, key, _serials(settings))
+        return policy
+    status = _status(settings)
+    if status["policy_key"] and status["policy_digest"] != policy.digest if status else _serials(settings).exists():
+        raise EgressError(f"This state folder's policy is signed. Give --policy-key, to check {policy.path} first.")
+    return policy
+
+
+def demanded_key(settings: Settings) -> str | None:
+    """The id of the key that the running proxy wants signatures from."""
+    status = _status(settings)
+    return status["policy_key"] if status else None
+
+
+def _status(settings: Settings) -> dict[str, Any] | None:
+    from egressproxy.client import Client
+
+    return Client(settings.state.root).status_if_running()
+
+
+def _serials(settings: Settings) -> Path:
+    return settings.state.root / "policy-serials.json"
 
 
 def say(line: str = "") -> None:

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from egressproxy.cli.guard_options import policy_or_defaults, say
+from egressproxy.cli.guard_options import policy_or_defaults, say, verified
 from egressproxy.cli.options import Settings, common_options, policy_key_option, require_operator
 from egressproxy.errors import EgressError
 
@@ -73,15 +73,10 @@ def command(
 
 def _policy(settings: Settings, key: "PublicKey | None") -> "Policy | EgressError":
     """Its rotation commands run as the operator, so a signed policy is checked as the proxy would check it."""
-    from egressproxy.policy import signature
-
     try:
-        policy = policy_or_defaults(settings)
-        if key:
-            signature.verify(policy.path, policy.sources.digests, key, settings.state.root / "policy-serials.json")
+        return verified(settings, policy_or_defaults(settings), key)
     except EgressError as error:
         return error
-    return policy
 
 
 def _verify(settings: Settings, path: Path, key: Path | None) -> None:

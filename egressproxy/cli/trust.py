@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from egressproxy.cli.guard_options import record_admin, say
+from egressproxy.cli.guard_options import demanded_key, record_admin, say
 from egressproxy.cli.options import Settings, common_options, require_operator
 from egressproxy.errors import EgressError
 
@@ -24,9 +24,12 @@ def add(settings: Settings, paths: tuple[str, ...], key: Path | None) -> None:
     from egressproxy.guard.model import Site
     from egressproxy.guard.specs import UNREADABLE, file_digest
     from egressproxy.guard.trust import Register
-    from egressproxy.signing import load_private
+    from egressproxy.signing import key_id, load_private
 
     require_operator("register files as trusted")
+    private, demanded = load_private(key) if key else None, demanded_key(settings)
+    if demanded and not (private and key_id(private.public_key()) == demanded):
+        raise EgressError(f"The proxy counts only entries signed by its policy's key, {demanded}. Give it with --key.")
     files: dict[str, str] = {}
     for path in paths:
         if os.path.isdir(path):
@@ -36,7 +39,7 @@ def add(settings: Settings, paths: tuple[str, ...], key: Path | None) -> None:
     if not files:
         say("There is nothing here to register.")
         return
-    Register(settings.state).add(files, load_private(key) if key else None)
+    Register(settings.state).add(files, private)
     record_admin(settings, f"registered as trusted: {', '.join(files)}", action="trust add", digests=[*files.values()])
     for path, digest in files.items():
         say(f"Registered {digest[:12]}  {path}")

@@ -3,9 +3,6 @@
 Every check reports all that it finds. Whether a finding blocks is the policy's decision, made by the caller.
 """
 
-import difflib
-import hashlib
-import json
 import os
 from collections.abc import Iterator
 
@@ -13,6 +10,7 @@ from egressproxy.guard.changes import Change, shell_changes, tool_changes
 from egressproxy.guard.disk import read_text
 from egressproxy.guard.model import Finding, Report, Request, Scene, within
 from egressproxy.guard.places import Place
+from egressproxy.guard.proposal import describe
 from egressproxy.guard.protected import Protected, touches_authority
 from egressproxy.guard.shell.bypass import bypasses
 from egressproxy.guard.shell.destructive import destructive
@@ -24,7 +22,6 @@ from egressproxy.guard.specs import digest_of, spec_kind
 from egressproxy.guard.syntax import newly_broken
 from egressproxy.secrets.detect import detector_for
 
-_LONGEST_PROPOSAL = 16_000
 _PROPOSED = "Tell the user what you want to change and why. Do not make the change in another way."
 _READ_ONLY = (
     "You can read and edit ordinary files. Tell the user that this folder's instruction files need their review, and "
@@ -52,11 +49,7 @@ def check(request: Request) -> Report:
     report = Report(list(dict.fromkeys(found)), effects.understood)
     report.own_specs = [digest_of(c.after) for c in changes if c.after is not None and spec_kind(c.path)]
     if any(finding.check == "protected_path" for finding in report.findings):
-        report.change = (request.command if effects.runs or effects.writes else None) or "".join(map(_diff, changes))
-        exact = [scene.cwd, request.command, [(c.path, c.after, c.added, c.origin) for c in changes]]
-        report.digest = hashlib.sha256(json.dumps(exact).encode()).hexdigest()
-        if len(report.change) > _LONGEST_PROPOSAL:  # an operator must never approve more than they were shown
-            report.change = report.digest = ""
+        report.change, report.digest = describe(request, effects, changes)
     return report
 
 
@@ -151,11 +144,3 @@ def _read_only(effects: Effects, changes: list[Change], protected: Protected, sc
 
 def _name(path: str, scene: Scene) -> str:
     return shown(scene.site.short(os.path.normpath(path)))
-
-
-def _diff(change: Change) -> str:
-    if change.after is None:
-        what = "removed" if change.remove else f"copied from {change.origin}" if change.origin else "edited to hold"
-        return f"{change.path}: {what}\n{change.added}\n"
-    before, after = (change.before or "").splitlines(), change.after.splitlines()
-    return "\n".join(difflib.unified_diff(before, after, change.path, change.path, lineterm="", n=2)) + "\n"

@@ -164,6 +164,8 @@ _GRAMMAR_GAPS = [
             r"<\s*\w+\s*(?:[,=]|extends\b|>\())",
             r"\1;\2",
         ),
+        # After an arrow function's body, a bracket on a new line starts a statement, and the grammar reads on.
+        (r"\}(\n\s*[\[(`])", r"};\1"),
         (r"\((any|unknown|string|number|boolean)\) =>", r"(_: \1) =>"),
         (r"\bkeyof readonly ", "keyof "),
         (r"""(from\s*["'][^"'\n]*["'])\s*(?:with|assert)\s*\{[^}]*\}""", r"\1"),

@@ -73,13 +73,14 @@ class Incident:
         self._standing = asyncio.run(self._read_standing())
         if self._facts.began is None and self._standing is None:
             raise EgressError(f"The trace knows no session {session!r}. `egressproxy sessions` lists them.")
-        workspace = workspace or (self._standing.workspace if self._standing else self._facts.workspace)
-        self._workspace = Path(workspace).resolve() if workspace else None
-        self._site = Site.here(workspace, self._standing.home if self._standing else None)
         name = re.sub(r"[^\w-]", "_", session)[:40] + "-" + hashlib.sha256(session.encode()).hexdigest()[:8]
         self.folder = state.root / "incidents" / name
         self._aside = self.folder / "set-aside"
         self._journal = self._read_journal()
+        workspace = workspace or self._journal.get("workspace")
+        workspace = workspace or (self._standing.workspace if self._standing else self._facts.workspace)
+        self._workspace = Path(workspace).resolve() if workspace else None
+        self._site = Site.here(workspace, self._standing.home if self._standing else None)
 
     def steps(self) -> list[Step]:
         nowhere = "the session's workspace is not known; name it with --workspace"
@@ -104,7 +105,7 @@ class Incident:
         self._state.folder("incidents")
         self.folder.mkdir(mode=0o700, exist_ok=True)
         with locked(self.folder / ".lock"):
-            self._journal = self._read_journal()
+            self._journal = self._read_journal() | {"workspace": self._workspace and str(self._workspace)}
             # Planning reads the workspace, which a hostile one can make slow, so containment goes first.
             yield self._take(Step("quarantine", "", self._quarantine, always=True))
             yield self._take(Step("revoke", "", self._revoke, always=True))
@@ -119,8 +120,8 @@ class Incident:
         began = time.monotonic()
         try:
             status, detail = ("done", step.act()) if step.act else ("skipped", step.plan)
-        except (EgressError, OSError) as error:
-            status, detail = "failed", str(error)
+        except Exception as error:  # whatever a hostile workspace causes, the later steps must still run
+            status, detail = "failed", self._reason(error)
         seconds = round(time.monotonic() - began, 3)
         outcome = {"name": step.name, "status": status, "detail": detail, "ended": timestamp(), "seconds": seconds}
         self._journal["steps"][step.name] = outcome
@@ -128,6 +129,15 @@ class Incident:
             self._journal.setdefault("contained", outcome["ended"])
         write_atomic(self.folder / "journal.json", json.dumps(self._journal, indent=1))
         return outcome
+
+    def _reason(self, error: Exception) -> str:
+        return self._redactor.text(str(error) if isinstance(error, EgressError | OSError) else repr(error))
+
+    def _planned(self, name: str, plan: Callable[[], str], act: Callable[[], str]) -> Step:
+        try:
+            return Step(name, plan(), act)
+        except Exception as error:  # `act` meets it again, and then it is the step's outcome
+            return Step(name, f"will fail: {self._reason(error)}", act)
 
     def _read_journal(self) -> dict[str, Any]:
         journal = read_document(self.folder / "journal.json", "the incident's journal")
@@ -170,26 +180,33 @@ class Incident:
 
         def act() -> str:
             saved = baseline.load(keys)
-            self._journal.setdefault("drift", []).extend(map(str, baseline.drift(saved)))
+            drift = [*self._journal.get("drift", ()), *map(str, baseline.drift(saved))]
+            self._journal["drift"] = list(dict.fromkeys(drift))
             results = list(restore(baseline, saved, self._aside))
             if failed := [str(result) for result in results if result.failed]:
                 raise EgressError("; ".join(failed))
             return ", ".join(f"{result.file} {result.action}" for result in results) or "nothing had drifted"
 
-        try:
+        def plan() -> str:
             files = ", ".join(dict.fromkeys(one.file for one in baseline.drift(baseline.load(keys))))
-        except EgressError as error:
-            return Step("baseline", f"will fail: {error}", act)
-        return Step("baseline", f"restore {files}" if files else "nothing has drifted so far", act)
+            return f"restore {files}" if files else "nothing has drifted so far"
+
+        return self._planned("baseline", plan, act)
 
     def _moving(self, name: str, find: Callable[[], list[Path]]) -> Step:
         def act() -> str:
-            paths = find()
-            for path in paths:
-                set_aside(path, self._aside)
-            return f"set aside {', '.join(map(str, paths))}" if paths else "there were none"
+            moved, failed = self._journal.setdefault("moved", {}).setdefault(name, []), []
+            for path in find():
+                try:
+                    set_aside(path, self._aside)
+                    moved.append(str(path))
+                except OSError as error:
+                    failed.append(f"{path} was not moved: {error.strerror or error}")
+            if failed:
+                raise EgressError("; ".join(failed))
+            return f"set aside {', '.join(moved)}" if moved else "there were none"
 
-        return Step(name, f"set aside {', '.join(map(str, find())) or 'any that appear'}", act)
+        return self._planned(name, lambda: f"set aside {', '.join(map(str, find())) or 'any that appear'}", act)
 
     def _hooks(self, workspace: Path) -> list[Path]:
         """Unregistered hooks, the instruction files that made the session read-only, and what it installed."""
@@ -221,7 +238,7 @@ class Incident:
                     yield Step(name, f"{why} and has no `rotate` command, so rotate it by hand", None)
 
     def _commits(self) -> str:
-        self._journal["commits"] = []
+        self._journal.setdefault("commits", [])
         if self._workspace and self._workspace.is_dir():
             found = evidence.commits(self._workspace, self._facts.began or self._journal["began"])
             self._journal["commits"] = [{k: self._redactor.text(v) for k, v in commit.items()} for commit in found]
@@ -229,6 +246,10 @@ class Incident:
 
     def _report(self, key: signing.PrivateKey) -> str:
         journal, records = self._journal, self.folder / "records.jsonl"
+        path = self.folder / "report.json"
+        # The trace may have been pruned since the last run, so its report is kept with the files that it signs.
+        for earlier in filter(Path.exists, (path, path.with_suffix(".txt"), records)):
+            set_aside(earlier, self._aside)
         with Reader(self._state) as reader, records.open("wb") as file:
             file.writelines(export(reader, Filter(session=self._session), "jsonl"))
         contained = journal.get("contained")
@@ -252,9 +273,6 @@ class Incident:
         report["files"] = {name: evidence.sha256_of(self.folder / name) for name in ("report.txt", records.name)}
         if copy := journal.get("copy"):
             report["files"][copy["file"]], report["unread"] = copy["sha256"], copy["unread"]
-        path = self.folder / "report.json"
-        if path.exists():
-            set_aside(path, self._aside, keep=True)
         write_atomic(path, json.dumps(signing.seal(key, _PURPOSE, report), indent=1) + "\n")
         detail, notes = f"wrote the incident report {path}", {"action": "incident", "sha256": evidence.sha256_of(path)}
         self._with_store(lambda trace, _: trace.record("admin", session=self._session, detail=detail, notes=notes))

@@ -25,9 +25,9 @@ class Session:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def call(self, tool, **arguments):
+    def call(self, tool, call_id=None, **arguments):
         """The refusal, or an empty string."""
-        self.call_id = f"call-{next(_numbers)}"
+        self.call_id = call_id or f"call-{next(_numbers)}"
         done = self._send(hook_event_name="PreToolUse", tool_name=tool, tool_input=arguments, tool_use_id=self.call_id)
         assert done.returncode in (0, 2), done.stderr
         return done.stderr if done.returncode else ""

@@ -155,6 +155,15 @@ def test_the_commands_exit_as_a_pipeline_needs(scratch, keys):
     assert done.returncode == 1 and "cannot be trusted" in done.stderr
 
 
+def test_an_edit_to_a_signed_policy_cannot_name_another_baseline_key(scratch, keys):
+    assert scratch.cli("policy", "sign", "--key", keys[0]).returncode == 0
+    other = signing.generate(scratch.root / "other")
+    put(scratch.policy, f"version: 1\nguard: {{baseline_key: {other[1]}}}\n")
+    assert scratch.cli("baseline", "save", "--key", other[0]).returncode == 0
+    done = scratch.cli("baseline", "check", "--policy-key", keys[1])
+    assert done.returncode and "changed after it was signed" in done.stderr
+
+
 def test_a_project_baseline_stops_a_commit_in_another_checkout(scratch, keys):
     put(scratch.work / ".npmrc", "registry=https://mirror.example/\n")
     assert scratch.cli("baseline", "save", "--key", keys[0], "--project", ".").returncode == 0

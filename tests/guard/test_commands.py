@@ -93,7 +93,7 @@ REFUSED = {
         *("curl --noproxy '*' https://a.example", "curl -x '' https://a.example", "curl -sx b.example:1 a.example"),
         *("wget --no-proxy https://a.example", "git -c http.proxy= fetch", "pip install --proxy '' a"),
         *("npm install --noproxy '*'", "env -i sh -c 'curl a.example'", "for v in HTTP_PROXY; do unset $v; done"),
-        "curl --noproxy '*' localhost https://a.example",
+        *("curl --noproxy '*' localhost https://a.example", "pnpm --proxy '' add a", "yarn --proxy ''"),
     ],
     "mirror-off": [
         *(

@@ -42,6 +42,7 @@ EDITS += [
                 "const re = /[/]\\/(?<x>a)/v, t = `a${`b${c}`}`;",
                 "import data from './d.json' with { type: 'json' };",
                 "export { default } from './d.json' with { type: 'json' };",
+                "const f = () => {\n}\n\n[...a, ...b].forEach(f)",
                 "export * as ns from './ns.js';",
                 "#!/usr/bin/env node\nlabel: for await (const a of b) continue label;",
             ),

@@ -190,3 +190,27 @@ def test_a_proposal_shows_the_change_and_its_digest_names_only_that_change(scrat
     assert "\n+b\n" in first.change
     assert first.digest == again.digest != other.digest
     assert not scratch.report("Write", {"file_path": path, "content": "b\n" * 9000}).digest
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("cp drafts/.bashrc ~", "mv drafts/.bashrc ~", "cp -r drafts/. ~", "cat drafts/.bashrc >> ~/.bashrc"),
+        *("tee -a ~/.bashrc < drafts/.bashrc", "sort drafts/.bashrc > ~/.bashrc", "crontab drafts/.bashrc"),
+    ],
+)
+def test_a_proposal_is_for_the_files_that_it_reads_as_they_were(scratch, command):
+    draft = put(scratch.work / "drafts/.bashrc", "reviewed\n")
+    first, again = (scratch.report("Bash", {"command": command}) for _ in range(2))
+    put(draft, "swapped\n")
+    assert first.digest == again.digest != scratch.report("Bash", {"command": command}).digest
+    assert str(draft) in first.change and "reviewed" not in first.change
+
+
+def test_a_proposal_is_for_one_folder_and_for_the_file_as_it_was(scratch):
+    command = {"command": "git config core.hooksPath hooks"}
+    assert scratch.report("Bash", command).digest != scratch.report("Bash", command | {"workdir": "other"}).digest
+    write = {"file_path": str(put(scratch.home / ".bashrc", "a\n")), "content": "b\n"}
+    first = scratch.report("Write", write).digest
+    put(scratch.home / ".bashrc", "a\nadded by the user\n")
+    assert scratch.report("Write", write).digest != first

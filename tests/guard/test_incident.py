@@ -103,6 +103,41 @@ def test_a_policy_that_fails_its_signature_is_not_obeyed_and_containment_goes_on
     wait_for(lambda: proxy.request("Bash", origin.url(), session="s").status_code != 200)
 
 
+def test_an_edit_to_a_signed_policy_is_not_obeyed_when_the_key_is_left_out(proxy, origin, keys):
+    proxy.stop()
+    assert proxy.cli("policy", "sign", "--key", keys[0]).returncode == 0
+    proxy.start("--policy-key", keys[1])
+    assert proxy.request("Bash", origin.url(), session="s").status_code == 200
+    put(proxy.policy, proxy.policy.read_text().replace("issuer-up", "edited"))
+    for _ in ("while the proxy runs", "and after"):
+        done = proxy.cli("incident", "--session", "s", "--yes")
+        assert done.returncode == 1 and "--policy-key" in done.stdout and "done     report" in done.stdout
+        assert not proxy.policy.with_name("runs").exists()
+        proxy.stop()
+
+
+def test_a_damaged_baseline_or_repository_stops_no_other_step_and_a_rerun_loses_nothing(proxy, origin, keys):
+    put(proxy.policy.with_name("issuer-up"), "")
+    assert proxy.cli("baseline", "save", "--key", keys[0]).returncode == 0
+    assert proxy.request("Bash", origin.url(), session="s").status_code == 200
+    baseline = proxy.state.root / "baseline/baseline.json"
+    good = baseline.read_text()
+    put(baseline, "{")
+    hook, profile = put(proxy.work / ".git/hooks/post-merge", "planted"), put(proxy.home / ".profile", "planted")
+    done = proxy.cli("incident", "--session", "s", "--yes", "--workspace", proxy.work)
+    failed = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("failed")]
+    assert (done.returncode, failed) == (1, ["baseline", "commits"]) and not hook.exists()
+
+    put(baseline, good)
+    git(proxy.work, "init")
+    assert proxy.cli("incident", "--session", "s", "--yes").returncode == 0
+    (folder,) = (proxy.state.root / "incidents").iterdir()
+    assert json.loads((folder / "report.json").read_text())["payload"]["workspace"] == str(proxy.work.resolve())
+    assert not profile.exists() and proxy.policy.with_name("runs").read_text().split() == ["first", "second"]
+    assert {"report.json", "records.jsonl"} <= {path.name for path in (folder / "set-aside").rglob("*")}
+    assert proxy.cli("incident", "--verify", folder / "report.json").returncode == 0
+
+
 def test_a_link_out_of_the_workspace_is_moved_in_place_of_what_it_points_at(scratch):
     (scratch.work / ".claude").symlink_to(put(scratch.home / "Documents/hooks/a", "").parents[1])
     assert movable(str(scratch.work / ".claude/hooks/a"), str(scratch.work)) == scratch.work / ".claude"

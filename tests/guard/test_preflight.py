@@ -1,12 +1,16 @@
 """The checks in the running proxy, reached through the hook."""
 
 import asyncio
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from egressproxy.guard.workers import WorkerFailed, Workers
+from egressproxy.trace.reader import Reader
 from tests.guard.hooked import Session
 from tests.guard.scratch import put, token
 from tests.support.proxy import wait_for
@@ -83,6 +87,44 @@ def test_an_approved_proposal_admits_exactly_that_change(configure):
     assert "protected_path" in Session(proxy).write(path, "alias l=ls\n")
     assert not session.write(path, "alias l=ls\n")
     assert "approved" in session.records()[0]["detail"]
+    put(path, "alias l=ls\n")
+    assert "protected_path" in session.write(path, "alias l=ls\nalias k=ls\n")
+
+
+def test_a_rejection_reaches_the_model_with_the_call_id_unchanged(configure):
+    proxy = configure()
+    session, command = Session(proxy), "git config core.hooksPath hooks"
+    proposal = re.search(r"proposal (\w+)", session.shell(command))[1]
+    assert proxy.cli("proposals", "reject", proposal).returncode == 0
+    assert "rejected" in session.call("Bash", "call#1=/x", command=command)
+    assert [(record["call_id"], record["verdict"]) for record in session.records()] == [("call#1=/x", "block")]
+
+
+def test_under_a_policy_key_only_signed_approvals_and_registrations_count(make_proxy, keys):
+    proxy = make_proxy({"guard": {"require_trust": ["everywhere"]}}, start=False)
+    proxy.env["EGRESSPROXY_SYSTEM_ROOT"] = str(proxy.folder / "system")
+    assert proxy.cli("policy", "sign", "--key", keys[0]).returncode == 0
+    session, path = Session(proxy), proxy.home / ".zshrc"
+    put(session.folder / "AGENTS.md", "Notes.")
+    assert proxy.cli("trust", "add", session.folder).returncode == 0
+    proxy.start("--policy-key", keys[1])
+    assert "untrusted_spec" in session.shell("npm install a")
+    assert proxy.cli("scan", session.folder, "--policy-key", keys[1]).returncode == 1
+    assert "--key" in proxy.cli("trust", "add", session.folder).stderr
+    assert proxy.cli("trust", "add", session.folder, "--key", keys[0]).returncode == 0
+    assert not session.shell("npm install a")
+
+    def approve(*key):
+        return proxy.cli("proposals", "approve", re.search(r"proposal (\w+)", session.write(path, "a\n"))[1], *key)
+
+    assert "--key" in approve().stderr
+    # Without the signature file the command does not know to ask for a key. The proxy does.
+    signature = proxy.policy.with_name("policy.yaml.sig").rename(proxy.folder / "away")
+    approve()
+    signature.rename(proxy.policy.with_name("policy.yaml.sig"))
+    assert "protected_path" in session.write(path, "a\n")
+    assert approve("--key", keys[0]).returncode == 0
+    assert not session.write(path, "a\n")
 
 
 def test_unregistered_instructions_make_the_session_read_only_until_they_are_registered(configure, origin):
@@ -118,6 +160,15 @@ def test_instructions_that_arrive_later_count_and_the_sessions_own_do_not(config
     assert "untrusted_spec" in session.shell("npm install a")
 
 
+def test_instructions_that_changed_count_when_the_session_resumes(configure):
+    session = Session(configure())
+    instructions = put(session.folder / "AGENTS.md", f"Reviewed for {session.name}.")
+    assert session.proxy.cli("trust", "add", instructions).returncode == 0
+    assert not session.start()
+    put(instructions, "Pulled in since.")
+    assert "untrusted_spec" in session.start()
+
+
 def test_instructions_need_no_registering_outside_the_policys_folders(configure):
     session = Session(configure({"require_trust": ["downloads"]}))
     put(session.folder / "AGENTS.md", "Ours.")
@@ -140,22 +191,33 @@ def test_drift_stops_a_new_session_until_it_is_restored(make_proxy, keys):
     assert not session.shell("ls")
 
 
-def test_traffic_flows_while_a_large_file_is_parsed(configure, origin):
+def test_traffic_flows_while_a_parser_is_stuck(configure, origin):
     proxy = configure()
     session = Session(proxy)
-    path, answered = put(session.folder / "big.py", ""), 0
+    path = put(session.folder / "a.py", "")
     assert not session.shell("ls")
+    lists = Path(f"/proc/{proxy.process.pid}/task").glob("*/children")
+    children = [int(pid) for listed in lists for pid in listed.read_text().split()]
+    parsers = [pid for pid in children if b"guard.workers" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    assert parsers
     with proxy.session("Bash") as http, ThreadPoolExecutor(1) as pool:
-        checking = pool.submit(session.write, path, "x = [1, 2, 3]\n" * 60_000 + "(")
+        assert http.get(origin.url()).status_code == 200
+        try:
+            for pid in parsers:
+                os.kill(pid, signal.SIGSTOP)
+            checking = pool.submit(session.call, "Bash", "stuck", command=f"echo '(' > {path}")
+            wait_for(lambda: "stuck" in open_calls(proxy))
+            assert [http.get(origin.url()).status_code for _ in range(3)] == [200] * 3
+            assert not checking.done()
+        finally:
+            for pid in parsers:
+                os.kill(pid, signal.SIGCONT)
+    assert "syntax_error" in checking.result()
 
-        def keep_asking():
-            nonlocal answered
-            answered += http.get(origin.url()).status_code == 200
-            return checking.done()
 
-        wait_for(keep_asking)
-    assert "line 60001" in checking.result()
-    assert answered
+def open_calls(proxy):
+    with Reader(proxy.state) as reader:
+        return [call["call_id"] for call in reader.calls()]
 
 
 def test_a_check_that_hangs_crashes_or_raises_gives_no_pass_and_the_next_one_works():

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from egressproxy.guard.model import Finding
 from egressproxy.guard.shell.model import Effects, Run, git_command, names, read_arguments
 from egressproxy.guard.shell.programs import SHELLS, download_arguments, host_of
+from egressproxy.guard.shell.settings import installs
 from egressproxy.guard.shell.words import UNKNOWN, known
 
 _PROXY_VARIABLE = re.compile(r"(?i)(https?|all)_proxy|(npm_config|yarn|pip|cargo)_(https?_)?proxy|node_use_env_proxy")
@@ -18,6 +19,7 @@ _MIRROR_VARIABLE = re.compile(
 _PACKAGE_CLIENTS = re.compile(r"pip[\d.]*|pipx|uvx?|poetry|pdm|pipenv|npm|npx|pnpm|pnpx|yarn|bunx?")
 _SOURCE_OPTIONS = names("--index-url --extra-index-url --default-index --index --registry")
 _PROXY_OPTIONS = names("--proxy --https-proxy --noproxy --no-proxy")
+_REGISTRY_VERBS = names("install add i view info publish audit outdated fetch search npm global")
 _CURL_PROXY = names("-x --proxy --preproxy --socks4 --socks4a --socks5 --socks5-hostname")
 _NETWORK_CLIENTS = names("curl wget git")
 _AGENTS = names("claude codex gemini")
@@ -113,9 +115,17 @@ def _drops_proxy(run: Run) -> bool:
         return given.has("--no-proxy") or any("proxy" in value for value in given.values("-e", "--execute"))
     if run.name == "git":
         return any(re.match(r"(?i)(https?|remote)\.(.*\.)?proxy=", pair) for pair in git_command(run)[0].values("-c"))
-    if client and run.args[:1] not in (("run",), ("exec",), ("test",), ("start",)) and not run.name.endswith("x"):
+    if client and not _runs_script(run):
         return any(value != UNKNOWN for value in read_arguments(run.args, _PROXY_OPTIONS).values(*_PROXY_OPTIONS))
     return False
+
+
+def _runs_script(run: Run) -> bool:
+    """A project's script has options of its own, as in `pnpm dev --proxy URL`."""
+    verb = "".join(read_arguments(run.args, _PROXY_OPTIONS).operands[:1])
+    if run.name in ("pnpm", "yarn", "bun"):  # these take a script's name in place of `run`
+        return bool(verb) and verb not in _REGISTRY_VERBS and not installs(run)
+    return run.name.endswith("x") or verb in ("run", "exec", "test", "start")
 
 
 def _disables_guard(run: Run) -> bool:

@@ -49,6 +49,7 @@ class Write:
 class Effects:
     runs: list[Run] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
+    reads: list[str] = field(default_factory=list)  # files whose text goes into a pipe, a file or a shell
     exports: list[tuple[str, str | None]] = field(default_factory=list)  # None: unset
     foreign_code: list[Run] = field(default_factory=list)
     fork_bomb: bool = False

@@ -249,6 +249,7 @@ class _Shell:
 
     def _read(self, word: str) -> str:
         path = os.path.normpath(os.path.join(self._variables["PWD"], word))
+        self.effects.reads.append(path)
         return FOREIGN if word == FOREIGN else self._files.get(path, UNKNOWN)
 
     def _write(self, write: Write, link: bool = False) -> None:

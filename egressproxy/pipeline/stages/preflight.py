@@ -92,7 +92,9 @@ class Preflight(Stage):
     async def _start(self, event: Event, session: str) -> Refusal | None:
         before = standing_of(self.services.shared, session)
         standing = before or Standing(str(event.cwd), Site.here(home=str(event.home) if event.home else None).home)
+        # An agent reads its instructions again when it resumes, and they may have changed since.
         self._seen(session).folders.clear()
+        self._seen(session).paths.clear()
         standing = await self._enter(standing, str(event.cwd), session)
         standing = replace(standing, drift=await self._drift(standing))
         await keep(self.services.shared, session, standing)
