@@ -10,6 +10,7 @@ from datetime import date
 
 import pytest
 
+from egressproxy.packages.filenames import tarball_name
 from egressproxy.packages.trust import Pin
 from tests.inspect.authority import LOGGED, Authority
 from tests.support.artifacts import Artifact, npm_package, sdist, wheel
@@ -78,7 +79,9 @@ def private():
 def published():
     def release(name, version, filename, bundle, pin, logged=None):
         data, manifest = (tool("real-artifacts") / filename).read_bytes(), {"name": name, "version": version}
-        artifact = Artifact("npm" if filename.endswith(".tgz") else "pypi", name, version, filename, data, manifest)
+        # `npm pack` puts the scope into a file's name, and a registry does not.
+        ecosystem, served = ("npm", tarball_name(name, version)) if filename.endswith(".tgz") else ("pypi", filename)
+        artifact = Artifact(ecosystem, name, version, served, data, manifest)
         return Attested(artifact, (BUNDLES / bundle).read_bytes(), pin, logged)
 
     return Samples(

@@ -10,6 +10,7 @@ import pytest
 
 from egressproxy.errors import EgressError
 from egressproxy.packages.trust import Identity, Pin, Provenance, verify_provenance
+from egressproxy.policy.load import load
 from tests.inspect.attested import attested, private
 from tests.support.approvals import subject_of
 from tests.support.artifacts import npm_package, wheel
@@ -21,12 +22,10 @@ def case(request, samples):
 
 
 @pytest.fixture
-def verify(samples, tmp_path):
-    root = samples.trust_root(tmp_path)
-
+def verify(samples):
     def run(document, artifact, **changes):
         content = json.dumps(document).encode() if isinstance(document, dict) else document
-        return verify_provenance(content, replace(subject_of(artifact), **changes), root)
+        return verify_provenance(content, replace(subject_of(artifact), **changes), samples.root)
 
     return run
 
@@ -87,19 +86,25 @@ def test_absent_unreachable_old_and_invalid_are_four_messages(samples, verify):
         assert [other for other in results if other in provenance.shortfall([samples.old.pin])] == [word]
 
 
-def test_the_trust_root_is_the_named_file(samples, tmp_path):
+def test_the_trust_root_is_the_named_file_as_the_policy_read_it(samples, tmp_path):
     from egressproxy.packages.trust.provenance import SHIPPED_ROOT
 
     document, subject, root = samples.pypi.document, subject_of(samples.pypi.artifact), tmp_path / "root.json"
-    with pytest.raises(EgressError, match="No such file"):
-        verify_provenance(document, subject, root)
-    root.write_text("{}")
-    with pytest.raises(EgressError, match="not a Sigstore"):
-        verify_provenance(document, subject, root)
-    root.write_bytes(samples.root or SHIPPED_ROOT.read_bytes())
-    assert verify_provenance(document, subject, root).state == "verified"
     (staging,) = SHIPPED_ROOT.parents[1].glob("*sigstage*/trusted_root.json")
-    assert verify_provenance(document, subject, staging).state == "invalid"
+
+    def trusted(content):
+        root.write_bytes(content)
+        return load(
+            tmp_path / "policy.yaml", text="{version: 1, tools: {}, packages: {trust_root: root.json}}"
+        ).packages
+
+    empty, other, own = map(trusted, (b"", staging.read_bytes(), samples.root or SHIPPED_ROOT.read_bytes()))
+    with pytest.raises(EgressError, match="not a Sigstore"):
+        verify_provenance(document, subject, empty.trust_root)
+    # The file now holds the right root, which this policy never saw.
+    assert verify_provenance(document, subject, other.trust_root).state == "invalid"
+    assert verify_provenance(document, subject, own.trust_root).state == "verified"
+    assert own.digest != other.digest
 
 
 def test_anyones_own_authority_counts_for_nothing_under_the_shipped_root():
@@ -107,10 +112,10 @@ def test_anyones_own_authority_counts_for_nothing_under_the_shipped_root():
     assert verify_provenance(case.document, subject_of(case.artifact)).state == "invalid"
 
 
-def test_another_kind_of_statement_by_the_pinned_workflow_is_not_provenance(tmp_path):
+def test_another_kind_of_statement_by_the_pinned_workflow_is_not_provenance():
     for artifact in (npm_package("demo"), wheel("demo")):
         case = attested(artifact, predicate="https://sbom.example/v1")
-        provenance = verify_provenance(case.document, subject_of(artifact), private().trust_root(tmp_path))
+        provenance = verify_provenance(case.document, subject_of(artifact), private().root)
         assert provenance.state == "invalid" and "which is not provenance" in provenance.detail
 
 

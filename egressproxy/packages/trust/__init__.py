@@ -1,7 +1,5 @@
 """Who vouches for an artifact: an operator's key, or the workflow that built it. Nothing here uses the network."""
 
-from pathlib import Path
-
 from egressproxy.packages.trust.identity import GITHUB_ISSUER, Identity, Pin, Provenance
 from egressproxy.packages.trust.signatures import Approval, SignatureFolder, check_signature, signed_releases
 from egressproxy.packages.trust.subject import Subject, provenance_path, releases_path, signature_path
@@ -23,7 +21,7 @@ __all__ = [
 ]
 
 
-def verify_provenance(document: bytes | None, subject: Subject, trust_root: Path | None = None) -> Provenance:
+def verify_provenance(document: bytes | None, subject: Subject, trust_root: bytes | None = None) -> Provenance:
     """Verify what a registry publishes for an artifact, or None if it has nothing.
 
     A bad document is a result. Only a trust root that cannot be used raises, with EgressError.

@@ -18,6 +18,7 @@ from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from pypi_attestations import Attestation, AttestationType
 from sigstore.models import Bundle, TrustedRoot
 from sigstore.verify import Verifier
+from sigstore_models.trustroot import v1 as trustroot
 
 from egressproxy.errors import EgressError
 from egressproxy.files import decode_text
@@ -71,8 +72,8 @@ class _BuiltByWorkflow:
         raise ValueError(f"the workflow {config} is not in the repository {repository}")
 
 
-def verify(document: bytes, subject: Subject, trust_root: Path | None) -> Provenance:
-    verifier = load_verifier(trust_root or SHIPPED_ROOT)
+def verify(document: bytes, subject: Subject, trust_root: bytes | None) -> Provenance:
+    verifier = _verifier(trust_root)
     try:
         attestations = _attestations(document, subject.ecosystem)
     except ValueError as error:
@@ -89,17 +90,15 @@ def verify(document: bytes, subject: Subject, trust_root: Path | None) -> Proven
     return Provenance.verified(identities) if identities else failure
 
 
-def load_verifier(trust_root: Path) -> Verifier:
+@lru_cache(maxsize=4)
+def _verifier(trust_root: bytes | None) -> Verifier:
     try:
-        return _verifier(trust_root, trust_root.stat().st_mtime_ns)
+        content = SHIPPED_ROOT.read_bytes() if trust_root is None else trust_root
+        # `TrustedRoot.from_file` would read the file again, and it may have changed since the policy was verified.
+        return Verifier(trusted_root=TrustedRoot(trustroot.TrustedRoot.from_json(content)))
     except Exception as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not a Sigstore trusted_root.json"
-        raise EgressError(f"Cannot use the trust root {trust_root}: {reason}. Check `packages.trust_root`.") from error
-
-
-@lru_cache(maxsize=4)
-def _verifier(trust_root: Path, _modified: int) -> Verifier:
-    return Verifier(trusted_root=TrustedRoot.from_file(str(trust_root)))
+        raise EgressError(f"Cannot use the trust root: {reason}. Check `packages.trust_root`.") from error
 
 
 def _attestations(document: bytes, ecosystem: str) -> list[Any]:

@@ -66,7 +66,8 @@ class Packages:
     block_undated: bool = False
     attestations: Path | str | None = None
     """A folder, or a URL that ends in a slash."""
-    trust_root: Path | None = None
+    trust_root: bytes | None = field(default=None, repr=False)
+    """As it was when the policy was read, and so as the policy's signature covers it."""
     signers: tuple[Signer, ...] = ()
     revoked: frozenset[str] = frozenset()
     """SHA-256 digests, in hex."""
@@ -111,8 +112,7 @@ def parse(node: Node | None) -> Packages:
     signers = tuple(_signer(entry) for entry in listed("signers"))
     if "attestations" not in options and any(signer.key for signer in signers):
         raise options["signers"].error("no place is named for signatures", "add `attestations: attestations/`")
-    if "trust_root" in options:
-        options["trust_root"].read_file()
+    trust_root = options["trust_root"].read_file() if "trust_root" in options else None
     keys = [signer.key.public_bytes_raw() for signer in signers if signer.key]
     return Packages(
         mirrors=mirrors.parse(options.get("mirrors")),
@@ -120,13 +120,13 @@ def parse(node: Node | None) -> Packages:
         min_age_exempt=tuple(_pattern(entry) for entry in listed("min_age_exempt")),
         block_undated="undated" in options and options["undated"].choice("allow", "block") == "block",
         attestations=_attestations(options["attestations"]) if "attestations" in options else None,
-        trust_root=options["trust_root"].path() if "trust_root" in options else None,
+        trust_root=trust_root,
         signers=signers,
         revoked=frozenset(_digest(entry) for entry in listed("revoked")),
         cache_size=options["cache_size"].size() if "cache_size" in options else Packages.cache_size,
         limits=_limits(options["limits"]) if "limits" in options else PackageLimits(),
         lines={key.text(): key.where for key, _ in node.items()},
-        digest=hashlib.sha256(repr((_plain(node), keys)).encode()).hexdigest(),
+        digest=hashlib.sha256(repr((_plain(node), keys, trust_root)).encode()).hexdigest(),
     )
 
 
