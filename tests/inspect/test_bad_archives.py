@@ -244,6 +244,15 @@ def test_an_artifact_past_a_limit_is_refused_with_that_limit(inspect, build, lim
         inspect(artifact, **limits)
 
 
+def test_a_long_tarball_is_counted_before_the_rest_is_read(inspect):
+    entries = (FILE + tar_entry("package/empty") + tar_entry("package/b", "x" * 513)) * 3400
+    script = tar_entry("package/binding.gyp", "{}")
+    assert inspect(npm_of(entries + script), max_entries=10_202).runs_code
+    # Reading in order would come to the wrong checksum first.
+    with pytest.raises(Malformed, match="more than 10,202 entries"):
+        inspect(npm_of(entries + patched(FILE, 0, b"x") + script), max_entries=10_202)
+
+
 def test_a_bomb_is_refused_on_its_declared_size_without_inflating_it(inspect):
     with pytest.raises(Malformed, match="expands past 536,870,912 bytes"):
         inspect(npm_of(with_field(FILE, 124, b"77777777777")))

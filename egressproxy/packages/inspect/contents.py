@@ -6,7 +6,6 @@ from pathlib import Path
 from egressproxy.packages.inspect import npm, sdist, tar
 from egressproxy.packages.inspect.limits import Budget, Limits
 from egressproxy.packages.inspect.paths import fold, split
-from egressproxy.packages.inspect.streams import decompress
 from egressproxy.packages.inspect.zip import Archive
 
 
@@ -24,6 +23,6 @@ def read_files(
             members = Archive(file, budget).read(lambda each: each.size * (fold(split(each.name))[root:] in places))
             yield from ((each.name, content) for each, content in members if fold(split(each.name))[root:] in places)
             return
-        for entry in tar.entries(decompress(file, compression), budget):
+        for entry in tar.read(file, compression, budget):
             if entry.kind == "file" and not places.isdisjoint(npm.destinations(entry)):
                 yield entry.name, entry.read()

@@ -12,7 +12,6 @@ from egressproxy.packages.inspect.findings import METADATA, Collector, Findings
 from egressproxy.packages.inspect.limits import Budget, Limits, Malformed, quoted
 from egressproxy.packages.inspect.manifest import Manifest
 from egressproxy.packages.inspect.paths import Parts, fold, inside, is_agent_file, split
-from egressproxy.packages.inspect.streams import decompress
 
 _MANIFEST = "package.json"
 _GYP = "binding.gyp"
@@ -83,8 +82,7 @@ class _Tarball:
         self._file.seek(0)
         if self._file.read(2) != b"\x1f\x8b":
             raise Malformed("the file is not a gzip archive")
-        self._file.seek(0)
-        for entry in tar.entries(decompress(self._file, "gzip"), Budget(self._limits, self._size)):
+        for entry in tar.read(self._file, "gzip", Budget(self._limits, self._size)):
             yield entry, destinations(entry)
 
     def _read_root(self) -> bool:

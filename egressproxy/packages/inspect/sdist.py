@@ -8,7 +8,6 @@ from egressproxy.packages.inspect import tar
 from egressproxy.packages.inspect.findings import Collector, Findings
 from egressproxy.packages.inspect.limits import MIB, Budget, Limits, Malformed, quoted
 from egressproxy.packages.inspect.paths import Parts, is_agent_file, split
-from egressproxy.packages.inspect.streams import decompress
 from egressproxy.packages.inspect.wheel import read_metadata
 from egressproxy.packages.inspect.zip import Archive
 
@@ -65,7 +64,7 @@ def _files(file: BinaryIO, compression: str | None, budget: Budget) -> Iterator[
             if not member.is_folder:
                 yield split(member.name)[1:], content
         return
-    for entry in tar.entries(decompress(file, compression), budget):
+    for entry in tar.read(file, compression, budget):
         path = split(entry.name)[1:]
         if entry.kind == "file":
             yield path, entry.read() if path in _READ and entry.size <= MIB else b""

@@ -5,14 +5,20 @@ headers, while `tarfile` stops without a word. So this reader accepts only what 
 Malformed for the rest. It holds one piece of the stream at a time.
 """
 
+import copy
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from egressproxy.packages.inspect.limits import MIB, Budget, Malformed, quoted
+from egressproxy.packages.inspect.streams import decompress
 
 _BLOCK = 512
 _ZERO_BLOCK = bytes(_BLOCK)
+# Few real archives have this many entries, so few are decompressed twice.
+_COUNT_AFTER = 10_000
 _KINDS = {b"0": "file", b"\0": "file", b"7": "file", b"5": "folder", b"1": "link", b"2": "link"}
 _EXTENSIONS = (b"x", b"g", b"L", b"K")
 _SIZE = re.compile(rb" *([0-7]*)[ \0]*")
@@ -71,6 +77,36 @@ class _Stream:
         yield from self._source
 
 
+def read(file: BinaryIO, compression: str, budget: Budget) -> Iterator[Entry]:
+    """The entries of a tar file. Unlike a zip, it does not say how many it has, so a long one is counted ahead."""
+    file.seek(0)
+    unspent = copy.copy(budget)
+    for number, entry in enumerate(entries(decompress(file, compression), budget)):
+        if number == _COUNT_AFTER:
+            position = file.tell()
+            file.seek(0)
+            _charge_ahead(decompress(file, compression), unspent)
+            file.seek(position)
+        yield entry
+
+
+def _charge_ahead(source: Iterator[bytes], budget: Budget) -> None:
+    """Hops from header to header, many times faster than reading them. It can only refuse: `entries` decides."""
+    pending, offset = b"", 0
+    for piece in source:
+        budget.expand(len(piece))
+        data, count = pending + piece, 0
+        while offset + _BLOCK <= len(data):
+            size = _SIZE.fullmatch(data, offset + 124, offset + 136)
+            if not size or not data[offset]:
+                return budget.entries(count)
+            offset += _BLOCK + (int(size[1] or b"0", 8) + _BLOCK - 1 & -_BLOCK)
+            count += 1
+        budget.entries(count)
+        pending, offset = data[offset:], max(0, offset - len(data))
+    return None
+
+
 def entries(source: Iterator[bytes], budget: Budget) -> Iterator[Entry]:
     stream = _Stream(source)
     extended: dict[bytes, bytes] = {}
@@ -114,11 +150,16 @@ def _expect_zeros(stream: _Stream, budget: Budget) -> None:
 
 def _checked_size(block: bytes, start: int) -> int:
     checksum, size = _CHECKSUM.fullmatch(block, 148, 156), _SIZE.fullmatch(block, 124, 136)
-    if not checksum or int(checksum[1], 8) != sum(block) - sum(block[148:156]) + 8 * ord(" "):
+    if not checksum or int(checksum[1], 8) != _sum(block) - sum(block[148:156]) + 8 * ord(" "):
         raise Malformed(f"the tar header at byte {start:,} has a wrong checksum")
     if not size or not (block.isascii() or _numbers_fit(block)):
         raise Malformed(f"the tar header at byte {start:,} has an unreadable number")
     return int(size[1] or b"0", 8)
+
+
+def _sum(block: bytes) -> int:
+    """Adler-32's low half is the sum of the bytes, and half a block cannot reach its modulus."""
+    return (zlib.adler32(block[:256], 0) & 0xFFFF) + (zlib.adler32(block[256:], 0) & 0xFFFF)
 
 
 def _numbers_fit(block: bytes) -> bool:
