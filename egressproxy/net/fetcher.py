@@ -48,6 +48,10 @@ class Fetcher:
         self._sessions: dict[Policy, aiohttp.ClientSession] = {}
         self._users: Counter[Policy] = Counter()
 
+    @property
+    def policy(self) -> Policy:
+        return self._policy()
+
     @asynccontextmanager
     async def request(
         self,

@@ -4,7 +4,7 @@ from egressproxy.packages import upstream
 from egressproxy.packages.cache import Blob
 from egressproxy.packages.entry import Entry
 from egressproxy.packages.gate import Examined, Gate
-from egressproxy.packages.inspect import Malformed, inspect_wheel_metadata
+from egressproxy.packages.inspect import Findings, Malformed, inspect_wheel_metadata
 from egressproxy.packages.ranges import requested_span
 from egressproxy.packages.visit import Answer, Visit
 
@@ -39,7 +39,11 @@ async def core_metadata(gate: Gate, visit: Visit) -> Answer:
     async with gate.upstream.open(visit.source, f"{path}.metadata{mark}{query}", {}, decompress=True) as response:
         upstream.require_success(visit.source, response, what)
         content = await upstream.read(response, _MAX_CORE_METADATA, what)
-    if await gate.reading(visit.source, entry.name, lambda: _leads_elsewhere(content)):
+    findings = await gate.reading(visit.source, entry.name, lambda: _findings(content))
+    # A server that ignores the ending would send the distribution itself, or a page of its own.
+    if findings and findings.name is None:
+        raise upstream.MirrorError(f"{visit.source} does not have {what}", 404)
+    if findings is None or findings.remote:
         await _passed(gate, visit, entry, metadata=content)
     return Answer(200, {"content-type": "application/octet-stream"}, content)
 
@@ -59,8 +63,8 @@ async def _passed(gate: Gate, visit: Visit, entry: Entry, metadata: bytes | None
     return examined
 
 
-def _leads_elsewhere(content: bytes) -> bool:
+def _findings(content: bytes) -> Findings | None:
     try:
-        return bool(inspect_wheel_metadata(content).remote)
+        return inspect_wheel_metadata(content)
     except Malformed:
-        return True
+        return None

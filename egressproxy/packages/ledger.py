@@ -20,6 +20,10 @@ class Ledger:
         """The digest on record for this file, which is `sha256` if there was none."""
         key = key_of(ecosystem, name, filename)
         path = self._folder / key[:2] / f"{key}.json"
+        with contextlib.suppress(FileNotFoundError):
+            # A power cut can leave a new file empty. That lost the digest already, and must not block the package.
+            if not path.stat().st_size:
+                path.unlink()
         if not path.exists():
             entry = {"version": _VERSION, "package": f"{ecosystem}:{name}", "filename": filename, "sha256": sha256}
             _create(path, json.dumps(entry).encode())

@@ -2,17 +2,18 @@
 
 - A mirror's folder, and all of a host that it replaces, belong to the gate. No rule takes a download out of it.
 - The rest of a mirror's host, and its `files` hosts, belong to the gate only for downloads.
+- A deny rule is held against the URL that the client wrote, and against the one on the mirror that it stands for.
 - Anywhere else, a request in the protocol of an ecosystem that has a mirror is refused.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from urllib.parse import quote, unquote
 
 from egressproxy.packages import grammar, protocols
 from egressproxy.packages.grammar import Ask, Kind
-from egressproxy.policy.decide import decide
+from egressproxy.policy.decide import decide, denial
 from egressproxy.policy.model import Policy
 from egressproxy.policy.names import Target
 from egressproxy.policy.paths import readings
@@ -69,6 +70,8 @@ def route(
     if decision.refusal and decision.refusal.violation is Violation.DENIED:
         return decision.refusal
     if found:
+        if denied := _denied_on_the_mirror(policy, tool, method, found):
+            return denied
         entry = policy.tools.find(tool)
         # A rule for the host admits a tool to the gate, but does not lend it the mirror's credentials.
         if (entry and entry.packages) or (decision.allowed and not found.mirror.credentials):
@@ -98,6 +101,17 @@ def on_mirror(packages: Packages, ecosystem: str, url: str) -> Route | None:
     except ValueError:
         return None
     return found if found and found.mirror.ecosystem == ecosystem and found.ask.kind is Kind.ARTIFACT else None
+
+
+def _denied_on_the_mirror(policy: Policy, tool: str, method: str, found: Route) -> Refusal | None:
+    """A package that is denied on the mirror stays denied under a replaced host or another layout."""
+    mirror, ask = found.mirror, found.ask
+    urls = [found.url]
+    if mirror.ecosystem == "npm" and ask.filename:
+        urls.append(mirror_url(mirror, f"{ask.name}/-/{ask.filename}"))
+    targets = (replace(mirror.root, path=mirror.root.path + url.removeprefix(mirror.url)) for url in urls)
+    verb = "GET" if method in _READS else method
+    return next(filter(None, (denial(policy, tool, target, verb) for target in targets)), None)
 
 
 def _roots(packages: Packages, target: Target) -> list[tuple[Mirror, Place]]:

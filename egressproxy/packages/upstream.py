@@ -1,23 +1,27 @@
 """Requests to a mirror. Redirects are followed here, so a client never holds a blob store's signed URL.
 
 A request leaves only for the mirror's own origin or one of its `files` hosts, and a credential only for the first.
+The policy's `deny` holds at every hop.
 """
 
 import base64
 import contextlib
 import os
 import string
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote, urljoin
 
 import aiohttp
 
 from egressproxy.files import decode_text
+from egressproxy.net.door import Route, stands
 from egressproxy.net.failure import UpstreamFailure
 from egressproxy.net.fetcher import Fetcher
+from egressproxy.policy.decide import denial
 from egressproxy.policy.names import HostPattern, Target
-from egressproxy.policy.sections.mirrors import Mirror
+from egressproxy.policy.paths import readings
+from egressproxy.policy.sections.mirrors import Mirror, Place
 from egressproxy.refusal import Refusal, Refused, Violation
 
 _MAX_REDIRECTS = 8
@@ -44,6 +48,8 @@ class Source:
     mirror: Mirror
     authorization: str | None = field(default=None, repr=False)
     """The client's own header, and only if the client addressed it to this mirror."""
+    on_route: Callable[[Route], None] | None = field(default=None, repr=False, compare=False)
+    """Told how each host that is asked on this client's behalf is reached."""
 
     def __str__(self) -> str:
         return f"the {self.mirror.ecosystem} mirror"
@@ -69,6 +75,9 @@ class Upstream:
         for _ in range(_MAX_REDIRECTS):
             if (target := reachable(mirror, url)) is None or (previous.scheme, target.scheme) == ("https", "http"):
                 raise Refused(_elsewhere(source, url))
+            policy = self._fetcher.policy
+            if (denied := denial(policy, None, target, method)) and stands(policy, denied):
+                raise Refused(denied)
             sent = {"accept-encoding": "gzip" if decompress else "identity", **headers}
             if _origin(target) == _origin(mirror.root) and (secret := _secret(mirror) or source.authorization):
                 sent["authorization"] = secret
@@ -76,7 +85,13 @@ class Upstream:
             exact = quote(target.url, safe=string.punctuation, errors="replace")
             named = any(place.host == HostPattern(target.host) for place in (mirror.home, *mirror.files))
             async with self._fetcher.request(
-                method, exact, granted=named, headers=sent, data=data, auto_decompress=decompress
+                method,
+                exact,
+                granted=named,
+                headers=sent,
+                on_route=source.on_route,
+                data=data,
+                auto_decompress=decompress,
             ) as response:
                 if response.status not in _REDIRECTS or "location" not in response.headers or data is not None:
                     yield response
@@ -96,9 +111,7 @@ def reachable(mirror: Mirror, url: str) -> Target | None:
     if mirror.home.holds(target.host, target.port):
         # A mirror behind a load balancer often links to itself with the wrong scheme.
         return replace(mirror.root, path=target.path)
-    path = target.path.partition("?")[0]
-    inside = (place.holds(target.host, target.port) and path.startswith(place.prefix) for place in mirror.files)
-    return target if any(inside) else None
+    return target if any(_inside(place, target) for place in mirror.files) else None
 
 
 def require_success(source: Source, response: aiohttp.ClientResponse, what: str) -> None:
@@ -129,6 +142,14 @@ async def read(response: aiohttp.ClientResponse, limit: int, what: str) -> bytes
         return b"".join([chunk async for chunk in chunks(response, limit)])
     except TooLarge:
         raise MirrorError(f"{what} is larger than the limit of {limit:,} bytes") from None
+
+
+def _inside(place: Place, target: Target) -> bool:
+    """However the server reads the path: on a shared blob store, the next folder is somebody else's."""
+    if not place.holds(target.host, target.port) or not target.path.startswith(place.prefix):
+        return False
+    folder = readings(place.prefix)[-1]
+    return all(path[: len(folder)] == folder for path in readings(target.path))
 
 
 def _joined(base: str, location: str) -> str:

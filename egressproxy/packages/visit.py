@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from egressproxy.net import door
 from egressproxy.packages.routing import Route
 from egressproxy.packages.upstream import Source
 from egressproxy.policy.names import Target
@@ -25,12 +26,13 @@ class Visit:
     """The `package` field of the request's record, filled in as more is known."""
     refuse: Callable[[Refusal], None]
     """Raises, except where audit mode lets the request go on."""
+    on_route: Callable[[door.Route], None]
 
     @property
     def source(self) -> Source:
         root, target = self.route.mirror.root, self.target
         addressed = (target.host, target.port) == (root.host, root.port) and not self.route.mirror.credentials
-        return Source(self.route.mirror, self.headers.get("authorization") if addressed else None)
+        return Source(self.route.mirror, self.headers.get("authorization") if addressed else None, self.on_route)
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,10 +38,8 @@ def decide(policy: Policy, tool: str, target: Target, method: str = "GET") -> De
     if target.scheme == "tcp":
         return _decide_tunnel(policy, entry, tool, target)
     paths = readings(target.path)
-    for segments in paths:
-        for rule in _denials(policy, entry, target.host, segments):
-            if rule.covers(target, method) or (method == WEBSOCKET and rule.covers(target, "GET")):
-                return _denied(rule, target)
+    if denied := _first_denial(policy, entry, target, paths, method):
+        return denied
     if entry is None:
         return _unknown_tool(tool)
     rules = [_first_allow(entry, target, segments, method) for segments in paths]
@@ -51,6 +49,15 @@ def decide(policy: Policy, tool: str, target: Target, method: str = "GET") -> De
         detail = f"servers read the path {_path(target)} in several ways, and not all are allowed for tool {tool}"
         return Decision(refusal=Refusal(Violation.NOT_ALLOWED, detail, entry.where))
     return Decision(refusal=_why_not(entry, tool, target, paths[0], method))
+
+
+def denial(policy: Policy, tool: str | None, target: Target, method: str = "GET") -> Refusal | None:
+    """What the deny rules alone say of a request that the proxy makes itself, for one tool or for all."""
+    entry = None if tool is None else policy.tools.find(tool)
+    if not policy.deny.rules and not (entry and entry.deny.rules):
+        return None
+    denied = _first_denial(policy, entry, target, readings(target.path), method)
+    return denied.refusal if denied else None
 
 
 def decide_host(policy: Policy, tool: str, host: str, port: int | None = None) -> Decision:
@@ -82,6 +89,16 @@ def _decide_tunnel(policy: Policy, entry: Tool | None, tool: str, target: Target
             return Decision(rule)
     detail = f"{target.authority} is allowed for HTTP and HTTPS only, and no rule for it has `tunnel`"
     return Decision(refusal=Refusal(Violation.PROTOCOL_NOT_ALLOWED, detail, decision.where))
+
+
+def _first_denial(
+    policy: Policy, entry: Tool | None, target: Target, paths: tuple[Segments, ...], method: str
+) -> Decision | None:
+    for segments in paths:
+        for rule in _denials(policy, entry, target.host, segments):
+            if rule.covers(target, method) or (method == WEBSOCKET and rule.covers(target, "GET")):
+                return _denied(rule, target)
+    return None
 
 
 def _denials(policy: Policy, entry: Tool | None, host: str, segments: Segments) -> Iterator[Rule]:

@@ -97,6 +97,25 @@ def test_a_policy_change_applies_to_what_is_cached_and_to_what_is_on_its_way(sit
     assert site.download(cached).ok and fetches(site, cached) == 1
 
 
+def test_leaving_audit_mode_applies_to_what_is_on_its_way(site):
+    package = site.mirror.publish(npm_package("overtaken", manifest={"scripts": {"install": "make"}}))
+    release = hold(site, package)
+    with ThreadPoolExecutor(1) as pool:
+        with site.changed(mode="audit"):
+            answer = pool.submit(site.download, package)
+            wait_for(lambda: fetches(site, package))
+        release.set()
+        refused(answer.result(), "unsigned_script")
+
+
+def test_a_first_digest_that_a_power_cut_left_empty_is_taken_again(site):
+    package = site.mirror.publish(wheel("cut-short"))
+    assert site.download(package).ok
+    [entry] = [file for file in site.state.glob("packages/seen/*/*") if package.filename in file.read_text()]
+    entry.write_bytes(b"")
+    assert site.download(package).ok and hashlib.sha256(package.data).hexdigest() in entry.read_text()
+
+
 def test_what_is_past_a_limit_is_refused(site):
     large = site.mirror.publish(heavy("too-large"))
     crowded = site.mirror.publish(wheel("crowded", files={f"f{n}": "" for n in range(20)}))

@@ -209,6 +209,35 @@ def test_a_mirror_may_link_or_redirect_only_to_its_files_hosts(site):
     assert "signature" not in site.get(f"{site.mirror.origin}/simple/blobs-test-linked/").text
 
 
+def test_deny_holds_behind_a_replaced_host_and_at_each_hop_of_the_gates_own_fetch(site):
+    banned, fine = site.mirror.publish(npm_package("@no/banned")), site.mirror.publish(npm_package("@no/banned-not"))
+    stored = site.mirror.publish(wheel("denied-store"))
+    location = f"{site.mirror.at('blobs.test')}/denied/file"
+    site.mirror.pages[site.mirror.path_of(stored)] = (302, {"Location": location}, b"")
+    assert site.download(banned).ok
+    with site.changed(deny=[f"{site.mirror.origin}/npm/@no/banned", f"{site.mirror.at('blobs.test')}/denied/"]):
+        for root in (PUBLIC_NPM, site.mirror.origin):
+            refused(site.get(f"{root}/@no/banned/-/{banned.filename}"), "denied")
+            assert site.get(f"{root}/@no/banned-not/-/{fine.filename}").content == fine.data
+        refused(site.get(f"{PUBLIC_NPM}/@no%2fbanned"), "denied")
+        refused(site.download(stored), "denied")
+    assert not site.mirror.requests_for("/denied/file")
+
+
+def test_a_record_has_the_address_of_the_mirror_only_under_the_mirrors_name(site):
+    site.mirror.publish(npm_package("located"))
+    urls = [f"{root}/located" for root in (f"{site.mirror.origin}/npm", PUBLIC_NPM)]
+    assert all(site.get(url).ok for url in urls)
+    own, replaced = map(site.record_of, urls)
+    assert (own["address"], own["dns"]["answers"], replaced["dns"]) == ("127.0.0.1", ["127.0.0.1"], None)
+
+
+def test_a_server_that_ignores_the_metadata_ending_gives_away_no_refused_file(site):
+    package = site.mirror.publish(wheel("unending", files={"run.pth": "import os"}))
+    site.mirror.pages[f"{site.mirror.path_of(package)}.metadata"] = package.data
+    assert site.get(f"{site.mirror.url_of(package)}.metadata").status_code == 404
+
+
 def test_the_mirrors_secret_is_added_by_the_proxy_and_shown_to_nobody(site):
     package = site.mirror.publish(wheel("private"))
     answer = site.download(package, headers={"Authorization": "Bearer the-clients"})

@@ -224,6 +224,12 @@ def test_a_tool_needs_leave_to_install_and_deny_still_wins(ask):
     assert ask(f"{M}/npm/banned/-/banned-1.0.0.tgz").violation == "denied"
 
 
+@pytest.mark.parametrize("root", ["https://registry.public.example", M, "https://blobs.example/any"])
+def test_a_package_denied_on_the_mirror_is_denied_by_every_route_to_it(ask, root):
+    assert ask(f"{root}/banned/-/banned-1.0.0.tgz").violation == "denied"
+    assert isinstance(ask(f"{root}/banned2/-/banned2-1.0.0.tgz"), Route)
+
+
 def test_a_rule_for_the_mirrors_host_leads_to_the_gate_but_not_to_its_credentials(ask):
     assert isinstance(ask(f"{M}/npm/a/-/a-1.0.0.tgz", tool="Reader"), Route)
     assert ask(f"{M}/pypi/simple/demo/", tool="Reader").violation == "not_allowed"

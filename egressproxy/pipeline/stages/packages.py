@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from egressproxy.net import door
 from egressproxy.net.failure import UpstreamFailure
 from egressproxy.packages import artifacts, environment, indexes, relay, routing
 from egressproxy.packages.gate import Gate, described
@@ -19,7 +20,7 @@ from egressproxy.pipeline.exchange import Exchange
 from egressproxy.pipeline.message import Reply, error_reply
 from egressproxy.pipeline.stage import Stage
 from egressproxy.policy.model import Policy
-from egressproxy.refusal import Refusal
+from egressproxy.refusal import Refusal, Refused
 
 if TYPE_CHECKING:
     from egressproxy.pipeline.services import Services
@@ -89,10 +90,9 @@ class Packages(Stage):
 
     async def _answer(self, ex: Exchange, route: Route, record: dict[str, Any]) -> Answer:
         policy, body = ex.policy, ex.body if ex.method == "POST" else None
+        asked = (route, ex.method, ex.target, _headers(ex), body, record)
         while True:
-            visit = Visit(
-                policy.packages, not policy.audit, route, ex.method, ex.target, _headers(ex), body, record, ex.refuse
-            )
+            visit = Visit(policy.packages, not policy.audit, *asked, partial(_refuse, ex, policy), partial(_note, ex))
             answer = await _ANSWERS[route.ask.kind](self._gate, visit)
             # A large artifact takes minutes to fetch, and must pass the policy that is in force when it leaves.
             if route.ask.kind is not Kind.ARTIFACT or policy is self.services.policy:
@@ -102,6 +102,23 @@ class Packages(Stage):
 
 def _route(policy: Policy, ex: Exchange) -> Route | Refusal | None:
     return routing.route(policy, ex.tool, ex.verb, ex.target, _headers(ex)) if policy.packages.mirrors else None
+
+
+def _refuse(ex: Exchange, policy: Policy, refusal: Refusal) -> None:
+    """By the mode of `policy`, which may be newer than the exchange's own."""
+    if door.stands(policy, refusal):
+        raise Refused(refusal)
+    ex.would_block = ex.would_block or refusal
+
+
+def _note(ex: Exchange, route: door.Route) -> None:
+    if ex.finished:
+        return  # A fetch outlives its client.
+    if route.refusal and not door.stands(route.policy, route.refusal):
+        ex.would_block = ex.would_block or route.refusal
+    # `dns learn` takes a record's answers for those of its host, so a replaced host must not get the mirror's.
+    if route.proxy or route.host == ex.target.host:
+        ex.fields |= route.fields() | ({"address": None} if door.stands(route.policy, route.refusal) else {})
 
 
 def _headers(ex: Exchange) -> dict[str, str]:
