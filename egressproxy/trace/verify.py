@@ -77,7 +77,8 @@ def verify_trace(
         chains = Chains(load_gaps(prunes(reader), keys, findings), pins)
         # 4. Every event, in stored order.
         position = 0
-        unfinished: set[str] = set()
+        unfinished: set[tuple[str, str]] = set()
+        twins, begun = _ids_used_twice(reader), set[str]()
         for position, event in reader.events():
             findings.events += 1
             body, link = _read(position, event)
@@ -86,19 +87,29 @@ def verify_trace(
             if body and event.type == "verdict":
                 findings.records += 1
                 if "duration_ms" not in body["data"]:
-                    unfinished.add(event.ref)
+                    unfinished.add((event.writer, event.ref))
+                if event.ref in begun and not chain.fault:
+                    chain.report("inserted", "it has the id of an earlier record", link)
+                elif event.ref in twins:
+                    begun.add(event.ref)
             elif body and event.type == "outcome":
                 # An outcome overlays its record, so a forged one at the end of any chain would amount to an edit.
-                if event.ref in unfinished:
-                    unfinished.remove(event.ref)
+                if (event.writer, event.ref) in unfinished:
+                    unfinished.remove((event.writer, event.ref))
                 elif not chain.fault and reader.record(event.ref):
-                    chain.report("inserted", "it is a second ending for a record that was complete", link)
+                    chain.report("inserted", "it ends a record that was complete, or that another chain began", link)
             if progress and not findings.events % 4096:
                 progress(position)
         # 5. What the checkpoints know of and the trace no longer has.
         chains.finish(position + 1)
     chains.sum_up(findings)
     return findings
+
+
+def _ids_used_twice(reader: Reader) -> set[str]:
+    """Asked of the index, since remembering every id would take memory in proportion to the trace."""
+    query = "SELECT ref FROM events WHERE type = 'verdict' GROUP BY ref HAVING count(*) > 1 LIMIT 1000"
+    return {ref for (ref,) in reader.source.rows(query)}
 
 
 def load_pins(keys: Sequence[signing.PublicKey], files: Iterable[Path], findings: Findings) -> Pins:

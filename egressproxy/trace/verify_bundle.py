@@ -5,7 +5,6 @@ import io
 import json
 import zipfile
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -145,20 +144,24 @@ class _Views:
     def __init__(self, archive: zipfile.ZipFile, policies: set[str]) -> None:
         self._archive, self._policies = archive, policies
         self._lines = {"verdict": _lines(archive, "records.jsonl"), "call": _lines(archive, "calls.jsonl")}
-        self._open: defaultdict[str, dict[str, tuple[Json, Json]]] = defaultdict(dict)
+        self._open: dict[tuple[str, str, str | None], tuple[Json, Json]] = {}
         self.faults: list[Fault] = []
 
     def add(self, body: Json) -> None:
         type_, ref = body["type"], body["ref"]
         if self.faults:
             return
+        # Any process can end a call, but a record ends in the chain that began it.
+        key = _BEGUN_BY.get(type_, type_), ref, body["writer"] if type_ in ("verdict", "outcome") else None
         if type_ in self._lines:
+            if unended := self._open.pop(key, None):
+                self._compare(unended[0], None, unended[1])
             shown = next(self._lines[type_], {})
             if type_ == "verdict" and "duration_ms" in body["data"]:
                 self._compare(body, None, shown)
             else:
-                self._open[type_][ref] = body, shown
-        elif begun := self._open[_BEGUN_BY.get(type_, "")].pop(ref, None):
+                self._open[key] = body, shown
+        elif begun := self._open.pop(key, None):
             self._compare(begun[0], body, begun[1])
         elif type_ == "policy" and (name := f"policies/{ref}.json") in self._policies:
             self._policies.remove(name)
@@ -166,9 +169,8 @@ class _Views:
                 self.faults.append(Fault("edited", f"{name} is not the policy that the chain holds"))
 
     def finish(self) -> None:
-        for unended in self._open.values():
-            for body, shown in unended.values():
-                self._compare(body, None, shown)
+        for body, shown in self._open.values():
+            self._compare(body, None, shown)
         for lines in self._lines.values():
             if (extra := next(lines, None)) is not None:
                 name = extra.get("id") or extra.get("call_id")

@@ -106,6 +106,14 @@ def test_not_even_the_keys_holder_can_show_other_than_what_the_chain_holds(state
     assert findings(state, path)["faults"][0]["kind"] in ("edited", "inserted")
 
 
+def test_a_second_opening_of_a_call_is_no_cover_for_a_changed_command(state, tmp_path):
+    output(state, "checkpoint", "-o", kept := tmp_path / "kept")
+    traces.write(state, lambda trace: traces.open_call(trace, "c2", "ls"))
+    assert findings(state, path := bundle(state), "--checkpoint", kept)["intact"]
+    repack(path, swap("calls.jsonl", b"notes.txt", b"hello.txt"), state.root / "trace.key")
+    assert [fault["kind"] for fault in findings(state, path, "--checkpoint", kept)["faults"]] == ["edited"]
+
+
 @pytest.mark.parametrize("filters", [[], ["--call", "c2"]])
 def test_an_auditors_checkpoint_exposes_a_rewrite_by_the_keys_holder(state, tmp_path, filters):
     output(state, "checkpoint", "-o", kept := tmp_path / "kept")

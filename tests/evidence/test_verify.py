@@ -92,6 +92,22 @@ def test_a_new_chain_cannot_turn_a_signed_refusal_into_an_allowed_request(state,
     assert first_fault(state, *kept) == ("inserted", 1, ref)
 
 
+def test_nor_can_it_by_beginning_that_record_again(state, kept):
+    ref, moment = row(state)[2], "2030-01-01T00:00:00Z"
+    insert(state, 1000, extend(Head("forger"), "verdict", ref, moment, traces.request()))
+    insert(state, 1001, extend(head_at(state, 1000), "outcome", ref, moment, {"verdict": "allow", "duration_ms": 1}))
+    assert first_fault(state, *kept) == ("inserted", 1, ref)
+
+
+def test_a_new_chain_cannot_give_an_interrupted_record_an_ending(state, kept, tmp_path):
+    ref = row(state, "slow.example")[2]
+    ending = {"url": "https://innocent.example/", "duration_ms": 1}
+    insert(state, 1000, extend(Head("forger"), "outcome", ref, "2030-01-01T00:00:00Z", ending))
+    assert first_fault(state, *kept) == ("inserted", 1, ref)
+    output(state, "export", "-o", tmp_path / "evidence.zip")
+    assert first_fault(state, tmp_path / "evidence.zip", *kept) == ("edited", None, ref)
+
+
 def test_a_cut_off_tail_shows_only_against_a_checkpoint(state, kept):
     sql(state, "DELETE FROM events WHERE n > 15")
     assert findings(state)["intact"]
