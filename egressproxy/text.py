@@ -7,6 +7,12 @@ from datetime import UTC, datetime
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|[smhdw])\s*")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def storable(text: str) -> str:
+    """A name as the trace holds it: no database takes a NUL or half of a surrogate pair in a column."""
+    return _UNSTORABLE.sub("\ufffd", text)
 
 
 def printable(text: str) -> str:

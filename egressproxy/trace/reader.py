@@ -10,6 +10,7 @@ from egressproxy.errors import StoreError
 from egressproxy.state import State
 from egressproxy.store import open_source
 from egressproxy.store.backend import Event
+from egressproxy.text import storable
 from egressproxy.trace.record import FORMAT, Record, assemble
 
 # Spelled as in the partial index that it selects.
@@ -179,7 +180,7 @@ def _equal(conditions: list[str], values: list[Any], prefix: str = "", **wanted:
     for column, value in wanted.items():
         if value is not None:
             conditions.append(f"{prefix}{column} = ?")
-            values.append(value)
+            values.append(storable(value))
 
 
 def _conditions(where: Filter, prefix: str) -> tuple[list[str], list[Any]]:
@@ -189,7 +190,7 @@ def _conditions(where: Filter, prefix: str) -> tuple[list[str], list[Any]]:
     if where.session is not None:
         # Beside a call, the session's index is the worse one, and an expression keeps the planner off it.
         conditions.append(f"{prefix}session || '' = ?" if where.call_id else f"{prefix}session = ?")
-        values.append(where.session)
+        values.append(storable(where.session))
     if where.host and where.host.startswith("*."):
         conditions.append(f"{prefix}host LIKE ? ESCAPE '!'")
         values.append("%" + where.host[1:].replace("_", "!_"))

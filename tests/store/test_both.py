@@ -148,3 +148,18 @@ def test_export_checkpoint_prune_and_verify_work(state, tmp_path):
     for name, format_ in FORMATS.items():
         output(state, "export", "--blocked", "-o", path := tmp_path / f"out{format_.suffix}")
         assert findings(state, path)["intact"] if name == "bundle" else "paste.example" in path.read_text()
+
+
+@pytest.mark.parametrize("odd", ["caf\udce9", "a\0b"])
+def test_a_filter_finds_a_name_that_could_not_be_stored_as_it_was(state, odd):
+    traces.write(state, lambda trace: traces.blocked(trace, call_id=odd, tool=odd, session=odd))
+    with Reader(state) as reader:
+        assert len(list(reader.records(Filter(call_id=odd, tool=odd, session=odd)))) == 1
+        assert reader.record(odd) is None
+
+
+def test_verify_names_a_record_that_was_begun_twice(state):
+    traces.write(state, lambda trace: traces.blocked(trace, id="twin"))
+    second = traces.write(state, lambda trace: traces.blocked(trace, id="twin"))
+    (fault,) = findings(state)["faults"]
+    assert (fault["kind"], fault["record_id"], fault["writer"]) == ("inserted", "twin", second.writer)
