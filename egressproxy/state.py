@@ -38,6 +38,11 @@ class State:
         return self.root / "control.sock"
 
     @property
+    def policy_serials(self) -> Path:
+        """The newest signed policy that each key has been seen to sign, so that an older one is refused."""
+        return self.root / "policy-serials.json"
+
+    @property
     def public(self) -> Path:
         """The only part that a call's programs need: CA bundles and client settings. It holds no secret."""
         return self.root / "public"

@@ -151,8 +151,7 @@ class Desk:
         policy = await asyncio.to_thread(load, self.policy_path)
         if self.key and signature.is_signed(self.policy_path):
             # Signing again must not put the operator's name to somebody else's edit, or to an old version put back.
-            seen = self.state.root / "policy-serials.json"
-            signature.verify(self.policy_path, policy.sources.digests, self.key.public_key(), seen)
+            signature.verify(self.policy_path, policy.sources.digests, self.key.public_key(), self.state.policy_serials)
         return policy
 
     async def _grant(self, policy: Policy, asked: Record, rule: RuleSpec, scope: Scope, **notes: str) -> str:

@@ -30,7 +30,7 @@ Stamps = dict[Path, tuple[int, ...] | None]
 def load_verified(path: Path, state: State, key: PublicKey | None, sources: Sources | None = None) -> Policy:
     policy = load(path, sources=sources)
     if key:
-        verify(policy.path, policy.sources.digests, key, state.prepare().root / "policy-serials.json")
+        verify(policy.path, policy.sources.digests, key, state.prepare().policy_serials)
     return policy
 
 

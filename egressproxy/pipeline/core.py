@@ -23,12 +23,11 @@ from egressproxy.pipeline.stage import Stage
 from egressproxy.policy.decide import Decision, decide
 from egressproxy.policy.model import Policy
 from egressproxy.policy.names import is_address
+from egressproxy.policy.rules import OVERRIDE_HEADERS
 from egressproxy.policy.sections.tools import DEFAULT_TOOL
 from egressproxy.refusal import Refusal, Refused, Violation
 
 log = logging.getLogger(__name__)
-
-_OVERRIDES = ("x-http-method-override", "x-http-method", "x-method-override")
 
 
 class NeedsCredential(Exception):
@@ -103,7 +102,12 @@ class Pipeline:
             route = None if ex.responder else await self._route(ex)
             if ex.aborted:
                 raise Refused(ex.aborted)
-            ex.record = await self.services.trace.verdict(verdict_fields(ex))
+            try:
+                ex.record = await self.services.trace.verdict(verdict_fields(ex))
+            except asyncio.CancelledError:
+                # The verdict is queued and will read as interrupted. `finish` would record the request a second time.
+                self._close(ex)
+                raise
             await _run(self._prepare, ex)
             ex.route = route
             if ex.policy is not self.services.policy:
@@ -212,12 +216,18 @@ class Pipeline:
 
 def _decide(policy: Policy, ex: Exchange) -> Decision:
     decision = decide(policy, ex.tool, ex.target, ex.verb)
-    # Many frameworks act on the method that one of these headers names.
-    for name in _OVERRIDES:
-        if decision.allowed and name in ex.headers:
-            other = decide(policy, ex.tool, ex.target, ex.headers.get(name).strip().upper())
-            decision = decision if other.allowed else other
+    for name in OVERRIDE_HEADERS:
+        if name in ex.headers:
+            # Each by itself: joined, a repeated header would name no method, and so pass a `deny` of one.
+            for method in ex.headers.get_all(name):
+                other = decide(policy, ex.tool, ex.target, method.strip().upper())
+                decision = other if _severity(other) > _severity(decision) else decision
     return decision
+
+
+def _severity(decision: Decision) -> int:
+    """A denial outranks a missing rule, which an approval could stand in for."""
+    return 0 if decision.refusal is None else 2 if decision.refusal.violation is Violation.DENIED else 1
 
 
 def _unless_granted(ex: Exchange, decision: Decision) -> Refusal | None:

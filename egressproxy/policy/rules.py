@@ -16,6 +16,8 @@ METHODS = (
     *("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY", WEBSOCKET),
     *("PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH", "PURGE"),
 )
+OVERRIDE_HEADERS = ("x-http-method-override", "x-http-method", "x-method-override")
+"""Many frameworks act on the method that one of these headers names, so it is held to the rules too."""
 _EXAMPLES = 'write docs.example.com, "*.example.com:8443" or https://api.example.com/v1/'
 
 

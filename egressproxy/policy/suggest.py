@@ -21,7 +21,7 @@ from egressproxy.errors import EgressError, PolicyError
 from egressproxy.policy.addresses import classify
 from egressproxy.policy.names import BadName, Target, canonical_host, is_address, join_authority
 from egressproxy.policy.paths import readings
-from egressproxy.policy.rules import METHODS, WEB_PORTS, WEBSOCKET, Rule, RuleSet, parse_rule
+from egressproxy.policy.rules import METHODS, OVERRIDE_HEADERS, WEB_PORTS, WEBSOCKET, Rule, RuleSet, parse_rule
 from egressproxy.policy.source import Document, Sources
 from egressproxy.policy.syntax import parse_document
 from egressproxy.refusal import Violation
@@ -31,7 +31,6 @@ _KEYWORDS = frozenset({"y", "n", "yes", "no", "on", "off", "true", "false", "nul
 _SEGMENT = re.compile(r"(?:[A-Za-z0-9._~@+=,:!()-]|%[0-9A-Fa-f]{2}){1,200}")
 _TRICKY = re.compile(r"[*;#\\\0]|(?:^|/)\.{0,2}(?:/|\Z)")
 _MAX_SEGMENTS = 16
-_OVERRIDES = ("x-http-method-override", "x-http-method", "x-method-override")
 # A name becomes a key of `tools`, where glob characters would reach other tools. An MCP server's name is the exception.
 _TOOL = re.compile(r"[^*?\[]+|mcp__[^*?\[]+__\*")
 
@@ -192,7 +191,8 @@ def is_private_literal(host: str) -> bool:
 
 
 def methods_asked(method: str, headers: Iterable[Sequence[str]]) -> frozenset[str]:
-    return frozenset({method, *(value.strip().upper() for name, value in headers if name.lower() in _OVERRIDES)})
+    overrides = (value.strip().upper() for name, value in headers if name.lower() in OVERRIDE_HEADERS)
+    return frozenset({method, *overrides})
 
 
 def named_methods(methods: set[str]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from egressproxy.control.desk import Scope
 from egressproxy.errors import EgressError
 from egressproxy.policy.suggest import RuleSpec
 from egressproxy.workflows.proposals import open_desk
+from tests.support import wire
 from tests.support.proxy import wait_for
 
 DESK = "http://egressproxy.internal/proposals"
@@ -26,7 +27,7 @@ tools:
     allow:
       - "ok.test:*"   # always fine
   Other: {}
-deny: ["denied.test", "https://partly.test/admin"]
+deny: ["denied.test", "https://partly.test/admin", {host: "keep.test:*", methods: [DELETE]}]
 packages:
   mirrors:
     npm: {url: "https://mirror.test/npm/"}
@@ -162,6 +163,17 @@ def test_an_approval_never_beats_deny_a_private_address_or_the_package_gate(prox
     assert origin.connections == 0
     with pytest.raises(EgressError, match="No approval opens a private address"):
         at_desk(proxy, lambda desk: desk.allow("Wide", RuleSpec(origin.url(origin.address)), Scope(seconds=60)))
+
+
+@pytest.mark.parametrize("overrides", [["DELETE"], ["GET", "delete"]])
+def test_an_override_header_is_no_way_round_a_denied_method_under_an_approval(proxy, origin, overrides):
+    at_desk(proxy, lambda desk: desk.allow("Careful", RuleSpec("keep.test:*"), Scope(seconds=3600)))
+    url = origin.url("keep.test", tls=False)
+    assert proxy.request("Careful", url, headers={"X-HTTP-Method-Override": "PUT"}).status_code == 200
+    with proxy.client.call("Careful") as call, wire.dial(call.proxy_url) as sock:
+        head = f"GET {url} HTTP/1.1\r\nHost: {urlsplit(url).netloc}\r\n{wire.authorization(call.proxy_url)}"
+        head += "".join(f"X-HTTP-Method-Override: {method}\r\n" for method in overrides)
+        assert wire.ask(sock, head + "\r\n").problem["violation_type"] == "denied"
 
 
 def test_a_tunnel_can_be_approved_unless_part_of_its_host_is_denied(proxy):
