@@ -32,7 +32,9 @@ def main():
             "Blocked, one refusal and its rules": lambda reader: review(reader, policy, (), newest)["suggestions"],
             "Sessions, the list": lambda reader: queries.calls(reader, Filter())["calls"],
             "Sessions, one call": lambda reader: queries.call(reader, f"call_{calls // 2}")["records"],
+            "Sessions, filtered by host": lambda reader: queries.calls(reader, Filter(host="docs-7.example"))["calls"],
             "Overview": lambda reader: queries.overview(reader, Filter())["cells"],
+            "Overview, all of it": lambda reader: queries.overview(reader, Filter(), None)["cells"],
         }
         print(f"| View, median of 5 at {calls * RECORDS_PER_CALL:,} records | Elapsed | CPU |\n|---|---|---|")
         for name, view in views.items():

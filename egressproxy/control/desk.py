@@ -179,7 +179,7 @@ class Desk:
             if self.key and signature.is_signed(self.policy_path):
                 digests = policy.sources.digests | {policy.path.name: sha256(edited).hexdigest()}
                 signature.sign(self.policy_path, digests, self.key)
-        return done
+        return f"{done} Other nodes have it once they have this file." if self.state.store else done
 
     async def _lend(self, asked: Record, scope: Scope, notes: dict[str, str], **subject: Any) -> str:
         call_id = asked.get("call_id")

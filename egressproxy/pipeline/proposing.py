@@ -3,11 +3,11 @@
 The reader is an agent, so no answer says how a proposal is approved, and none shows another tool's or session's.
 """
 
-import asyncio
 import json
 from typing import TYPE_CHECKING, Any
 
 from egressproxy.calls.proposals import DESK_HOST, Proposal, Proposals, TooMany
+from egressproxy.errors import StoreError
 from egressproxy.packages.routing import route
 from egressproxy.pipeline.exchange import Exchange
 from egressproxy.pipeline.message import Reply, error_reply
@@ -16,7 +16,7 @@ from egressproxy.policy.names import BadName, Target
 from egressproxy.policy.rules import METHODS
 from egressproxy.policy.suggest import Attempt, lacked_a_rule
 from egressproxy.refusal import Violation
-from egressproxy.trace.reader import Reader
+from egressproxy.trace.aside import read_aside
 
 if TYPE_CHECKING:
     from egressproxy.pipeline.services import Services
@@ -117,8 +117,10 @@ def _named(body: dict[str, str]) -> tuple[Target, str]:
 
 
 async def _refused(services: "Services", ex: Exchange, record_id: str) -> tuple[Target, str]:
-    with Reader(services.state) as reader:
-        record = await asyncio.to_thread(reader.record, record_id) if record_id.isalnum() else None
+    try:
+        record = await read_aside(services.state, lambda reader: reader.record(record_id))
+    except StoreError:
+        raise _Declined(503, "the trace cannot be read now; send `url` and `method` in place of `record_id`") from None
     if record is None or (record["tool"], record["session"]) != (ex.tool, ex.identity.session):
         raise _Declined(404, "this tool has no such record in this session")
     attempt = Attempt.of(record)

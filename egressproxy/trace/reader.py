@@ -109,16 +109,20 @@ class Reader:
             if not (record := _record(verdict, outcome))["interrupted"]:
                 yield record
 
-    def groups(self, where: Filter, by: Sequence[str] = _GROUP_COLUMNS[:4]) -> list[Group]:
+    def groups(self, where: Filter, by: Sequence[str] = _GROUP_COLUMNS[:4], after: int = 0) -> list[Group]:
         """Counts by some of tool, host, violation_type, verdict, session and call_id, the latest group last.
 
         Refusals are counted from their index alone. Otherwise a record counts under the verdict it started with.
+        `after` is a position, and leaves out the events up to it.
         """
         if not by or not set(by) <= set(_GROUP_COLUMNS):
             raise ValueError(f"cannot group by {by}")
         conditions, values = _conditions(where, "")
         conditions.append("verdict <> 'allow'" if where.refusals_only else "type = 'verdict'")
         _equal(conditions, values, verdict=where.verdict, violation_type=where.violation_type)
+        if after:
+            conditions.append("seq > ?")
+            values.append(after)
         names = ", ".join(by)
         sql = (
             f"SELECT {names}, count(*), min(time), max(time), max(ref) FROM events"

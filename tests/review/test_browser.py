@@ -2,11 +2,14 @@
 
 import json
 import re
+import sqlite3
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
+from egressproxy.control.console.queries import OVERVIEW_EVENTS
 from tests.review import example
 from tests.review.browser import chromium, console, link_of
 
@@ -137,6 +140,19 @@ def test_traffic_with_no_call_is_reached_from_the_overview(page, make_proxy, ori
     page.get_by_role("link", name="1 allowed").click()
     expect(page.locator(".detail h2")).to_have_text("Outside any call")
     expect(page.locator("summary")).to_contain_text("/bare")
+
+
+def test_the_overview_of_a_large_trace_says_what_it_left_out_and_counts_it_on_request(page, tmp_path):
+    options = example.prepare(tmp_path)
+    with closing(sqlite3.connect(tmp_path / "state" / "trace.db", isolation_level=None)) as database:
+        # The window is one of positions, so this stands for a long history before the last call.
+        database.execute("UPDATE events SET seq = seq + ? WHERE call_id = 'call_09'", [OVERVIEW_EVENTS])
+    with console(*options) as link:
+        page.goto(with_query(link, "view=overview"))
+        expect(page.locator("tbody th")).to_have_text(["mirror.example", "cdn.orm.example"])
+        page.get_by_role("link", name="Count all of it").click()
+        expect(page.get_by_role("link", name="214 refused")).to_be_visible()
+        expect(page.get_by_text("The trace is large")).to_have_count(0)
 
 
 def test_without_the_token_the_page_shows_nothing_until_the_link_is_pasted(page, stored):

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from egressproxy.control.console import queries
 from egressproxy.errors import StoreError
 from egressproxy.store import open_backend
 from egressproxy.text import timestamp
@@ -48,6 +49,31 @@ def test_every_query_of_the_reader_gives_the_same_answers(state):
         ]
         assert reader.policy(traces.POLICY) == {"policy.yaml": "version: 1\n"}
         assert len(list(reader.completed(0, reader.position()))) == 10
+
+
+def test_every_view_of_the_console_gives_the_same_answers(state):
+    traces.write(state, traces.ordinary, traces.blocked)
+    with Reader(state) as reader:
+
+        def calls(where):
+            found = queries.calls(reader, where)["calls"]
+            return [(call["call_id"], call["connections"], call["blocked"]) for call in found]
+
+        def cells(where, *events):
+            found = queries.overview(reader, where, *events)
+            counts = {cell["host"]: (cell["count"], cell["blocked"]) for cell in found["cells"]}
+            return counts, bool(found["counted_since"])
+
+        groups = queries.blocked(reader, Filter())["groups"]
+        assert (len(groups), groups[0]["count"], groups[0]["record"]["host"]) == (6, 2, "paste.example")
+        assert [one["method"] for one in queries.siblings(reader, groups[0]["record"])] == ["GET", "PUT"]
+        assert calls(Filter()) == [("c2", 2, 2), ("idle", 0, 0), ("call#1=/x", 2, 1)]
+        assert (calls(Filter(host="mirror.example")), calls(Filter(tool="none"))) == ([("call#1=/x", 2, 1)], [])
+        assert len(queries.call(reader, "c2")["records"]) == 2
+        assert len(queries.loose(reader, Filter())["records"]) == 5
+        assert cells(Filter(host="paste.example")) == ({"paste.example": (2, 2)}, False)
+        assert cells(Filter(), 4) == ({"paste.example": (1, 1), "x.evil.example": (1, 1)}, True)
+        assert cells(Filter(session="s1", host="api.example.com"), 4) == ({"api.example.com": (1, 1)}, False)
 
 
 def test_no_text_from_an_agent_is_too_odd_or_too_long_to_store(state):

@@ -8,7 +8,7 @@ import subprocess
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ import requests
 
 from egressproxy import signing
 from tests.evidence.traces import findings
+from tests.review.browser import api, link_of
 from tests.support.proxy import free_port, wait_for
 
 pytestmark = pytest.mark.slow
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.slow
 DOCS = Path(__file__).parents[2] / "docs" / "fleet.md"
 CALLS = 200
 NODES = "127.0.8.3"
+DESK = "http://egressproxy.internal/proposals"
 
 
 @pytest.fixture
@@ -95,6 +97,49 @@ def test_nodes_share_calls_budgets_and_revocations(fleet, origin):
         assert [get(url, call, b).status_code for call in (spender, rogue)] == [429, 403]
     assert len(origin.requests) == 4
     assert "rogue" in b.cli("log", "--blocked").stdout
+
+
+def test_one_nodes_console_reviews_and_approves_for_every_node(fleet, origin):
+    a, b = fleet(2, "--console", "127.0.0.1:0")
+    link, url = link_of(a), origin.url("new.test", "/file", tls=False)
+    with b.session("Bash", "asker", "s1") as http:
+        refused = http.get(url).json()["record_id"]
+        proposal = http.post(DESK, json={"record_id": refused, "reason": "needed"}).json()["id"]
+    assert [group["record"]["id"] for group in api(link, "blocked").json()["groups"]] == [refused]
+    assert wait_for(lambda: api(link, "proposals").json()["proposals"])[0]["id"] == proposal
+    assert api(link, "approve", json={"id": proposal, "scope": "call"}).status_code == 200
+    with ExitStack() as stack, ThreadPoolExecutor(6) as pool:
+        rivals = [stack.enter_context(a.client.call("Bash", None, "s1")) for _ in range(6)]
+        answers = pool.map(lambda call, node: get(url, call, node).status_code, rivals, [a, b] * 3)
+        assert sorted(answers) == [200, *[403] * 5]
+
+    decision = {"record": refused, "rule": api(link, f"review?record={refused}").json()["suggestions"][0]["rule"]}
+    assert api(link, "allow", json=decision | {"scope": "time", "for": "1h"}).status_code == 200
+    assert [node.request("Bash", url).status_code for node in (a, b)] == [200, 200]
+    for approval in api(link, "proposals").json()["approvals"]:
+        assert api(link, "withdraw", json={"id": approval["id"]}).status_code == 200
+    assert [node.request("Bash", url).status_code for node in (a, b)] == [403, 403]
+    assert "Other nodes" in api(link, "allow", json=decision | {"scope": "always"}).json()["message"]
+    assert "new.test" in a.policy.read_text() and "new.test" not in b.policy.read_text()
+
+    bundle = a.work / "evidence.zip"
+    bundle.write_bytes(api(link, api(link, "export", json={"format": "bundle"}).json()["url"]).content)
+    assert findings(b.state, bundle)["intact"]
+
+
+def test_while_the_database_is_away_the_console_says_so_and_a_proposal_waits_in_the_spool(fleet, postgres):
+    [node] = fleet(1, "--console", "127.0.0.1:0")
+    link, url = link_of(node), "http://new.test/"
+    with node.session("Bash") as http:
+        postgres.stop()
+        refused = http.get(url).json()["record_id"]
+        assert "Cannot read the trace" in api(link, "blocked").json()["error"]
+        assert http.post(DESK, json={"record_id": refused, "reason": "needed"}).status_code == 503
+        proposal = http.post(DESK, json={"url": url, "reason": "needed"}).json()["id"]
+    postgres.start()
+    wait_for(lambda: not spooled(node))
+    assert api(link, "blocked").json()["groups"][0]["record"]["id"] == refused
+    assert proposal in node.cli("proposals").stdout
 
 
 def test_without_its_database_a_node_serves_on_what_it_last_saw(fleet, postgres, origin):

@@ -17,6 +17,7 @@ from egressproxy.errors import EgressError
 from egressproxy.policy.model import Policy
 from egressproxy.policy.suggest import RuleSpec
 from egressproxy.text import parse_duration, timestamp
+from egressproxy.trace.aside import read_aside
 from egressproxy.trace.export import FORMATS
 from egressproxy.trace.reader import Reader
 
@@ -32,23 +33,20 @@ class Api:
         self._desk, self._policy = desk, policy
 
     def routes(self) -> list[web.RouteDef]:
-        views = (queries.blocked, queries.calls, queries.loose, queries.overview)
+        views = (queries.blocked, queries.calls, queries.loose)
         decisions = {"allow": self._allow, "approve": self._approve, "reject": self._reject, "withdraw": self._withdraw}
         return [
             web.get("/api/status", self._status),
             web.get("/api/review", self._review),
             web.get("/api/call", self._call),
+            web.get("/api/overview", self._overview),
             web.get("/api/proposals", self._proposals),
             *(web.get(f"/api/{query.__name__}", self._view(query)) for query in views),
             *(web.post(f"/api/{name}", _decision(decide)) for name, decide in decisions.items()),
         ]
 
     async def _read(self, query: Callable[[Reader], Json]) -> web.Response:
-        def run() -> web.Response:
-            with Reader(self._desk.state) as reader:
-                return web.json_response(query(reader))
-
-        return await asyncio.to_thread(run)
+        return await read_aside(self._desk.state, lambda reader: web.json_response(query(reader)))
 
     def _view(self, query: Callable[..., Json]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
@@ -83,6 +81,10 @@ class Api:
     async def _call(self, request: web.Request) -> web.Response:
         return await self._read(lambda reader: queries.call(reader, request.query.get("id", "")))
 
+    async def _overview(self, request: web.Request) -> web.Response:
+        events = None if request.query.get("whole") else queries.OVERVIEW_EVENTS
+        return await self._read(lambda reader: queries.overview(reader, parse_filter(request.query), events))
+
     async def _proposals(self, _: web.Request) -> web.Response:
         waiting = self._desk.proposals.waiting()
         approvals = [
@@ -94,8 +96,7 @@ class Api:
         )
 
     async def _allow(self, body: Json) -> str:
-        with Reader(self._desk.state) as reader:
-            record = await asyncio.to_thread(queries.find_record, reader, text(body, "record"))
+        record = await read_aside(self._desk.state, lambda reader: queries.find_record(reader, text(body, "record")))
         return await self._desk.admit(record, RuleSpec.from_data(body.get("rule")), _scope(body))
 
     async def _approve(self, body: Json) -> str:

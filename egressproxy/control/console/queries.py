@@ -15,6 +15,7 @@ from egressproxy.trace.record import Record
 MAX_GROUPS = MAX_CALLS = 200
 MAX_RECORDS = 1000
 MAX_CELLS = 2000
+OVERVIEW_EVENTS = 100_000
 _SIBLINGS = 100
 _ROW = ("id", "kind", "tool", "method", "url", "host", "port", "verdict", "violation_type", "detail", "package")
 
@@ -40,10 +41,11 @@ def parse_filter(query: Mapping[str, str]) -> Filter:
 
 def blocked(reader: Reader, where: Filter) -> Json:
     groups = reader.groups(replace(where, blocked=True))[::-1]
+    latest = reader.records_by_id(group.latest_id for group in groups[:MAX_GROUPS])
     rows = [
         {"count": group.count, "first": group.first, "last": group.last, "record": {key: record[key] for key in _ROW}}
         for group in groups[:MAX_GROUPS]
-        if (record := reader.record(group.latest_id))
+        if (record := latest.get(group.latest_id))
     ]
     return {"groups": rows, "more": len(groups) > MAX_GROUPS}
 
@@ -67,8 +69,10 @@ def siblings(reader: Reader, record: Record) -> list[Record]:
         "SELECT ref FROM events WHERE verdict <> 'allow' AND tool = ? AND host = ? AND violation_type = ?"
         f" AND verdict = ? ORDER BY time DESC LIMIT {_SIBLINGS}"
     )
-    refs = list(reader.source.rows(sql, [record[key] for key in ("tool", "host", "violation_type", "verdict")]))
-    return [sibling for (ref,) in refs if (sibling := reader.record(ref))]
+    group = [record[key] for key in ("tool", "host", "violation_type", "verdict")]
+    refs = [ref for (ref,) in reader.source.rows(sql, group)]
+    found = reader.records_by_id(refs)
+    return [found[ref] for ref in refs if ref in found]
 
 
 def calls(reader: Reader, where: Filter) -> Json:
@@ -80,10 +84,12 @@ def calls(reader: Reader, where: Filter) -> Json:
         latest = list(islice(reader.calls(where, newest_first=True), MAX_CALLS + 1))
     # A call that was opened again under its id is one row. A standing credential's traffic is under `loose`.
     rows = {call["call_id"]: call for call in reversed(latest[:MAX_CALLS]) if not call.get("standing")}
-    for call_id, call in rows.items():
-        own = Filter(call_id=call_id)
-        call["connections"] = sum(group.count for group in reader.groups(own, ("host",)) if group.key["host"])
-        call["blocked"] = sum(group.count for group in reader.groups(replace(own, blocked=True), ("call_id",)))
+    sql = (
+        "SELECT call_id, count(host) FILTER (WHERE type = 'verdict'), count(*) FILTER (WHERE verdict <> 'allow')"
+        f" FROM events WHERE call_id IN ({','.join('?' * len(rows))}) GROUP BY call_id"
+    )
+    for call_id, connections, refused in reader.source.rows(sql, list(rows)) if rows else ():
+        rows[call_id] |= {"connections": connections, "blocked": refused}
     return {"calls": list(rows.values())[::-1], "more": len(latest) > MAX_CALLS}
 
 
@@ -100,12 +106,18 @@ def loose(reader: Reader, where: Filter) -> Json:
     return {"call": None, "records": shown[::-1], "more": len(latest) > MAX_RECORDS}
 
 
-def overview(reader: Reader, where: Filter) -> Json:
-    by = ("tool", "host")
-    refused = Counter({tuple(one.key.values()): one.count for one in reader.groups(replace(where, blocked=True), by)})
-    groups = [group for group in reader.groups(where, by) if group.key["host"]]
+def overview(reader: Reader, where: Filter, events: int | None = OVERVIEW_EVENTS) -> Json:
+    """Counts the latest `events`, or with None all. No index holds every record's host: each request would pay."""
+    by, after, since = ("tool", "host"), 0, None
+    # A session or a call has an index, and is counted whole.
+    if events and not (where.session or where.call_id):
+        sql = "SELECT seq, time FROM events WHERE seq <= ? ORDER BY seq DESC LIMIT 1"
+        after, since = next(reader.source.rows(sql, [reader.position() - events]), (0, None))
+    refusals = reader.groups(replace(where, blocked=True), by, after)
+    refused = Counter({tuple(one.key.values()): one.count for one in refusals})
+    groups = [group for group in reader.groups(where, by, after) if group.key["host"]]
     cells = [
         {**group.key, "count": group.count, "blocked": refused[tuple(group.key.values())]}
         for group in groups[-MAX_CELLS:]
     ]
-    return {"cells": cells, "more": len(groups) > MAX_CELLS}
+    return {"cells": cells, "more": len(groups) > MAX_CELLS, "counted_since": since}

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { number } from "./format.js";
-import { empty } from "./parts.js";
+import { empty, when } from "./parts.js";
 import { filters, link } from "./route.js";
 
 const total = (cells, field) => cells.reduce((sum, cell) => sum + cell[field], 0);
@@ -11,8 +11,14 @@ const busiest = (cells, field) =>
   [...Map.groupBy(cells, (cell) => cell[field])].sort(([, a], [, b]) => total(b, "count") - total(a, "count"));
 
 export async function overview(route) {
-  const { cells, more } = await get("overview", filters(route));
-  if (!cells.length) return empty("No traffic to show", "Send some through the proxy, or widen the filters.");
+  const { cells, more, counted_since: since } = await get("overview", { ...filters(route), whole: route.whole });
+  const partial = since && [
+    "The trace is large, so this counts only what was recorded since ",
+    when(since),
+    ". ",
+    h("a", { href: link("overview", { whole: 1 }), "data-key": "whole" }, "Count all of it"),
+  ];
+  if (!cells.length) return empty("No traffic to show", ...(partial || ["Send some through the proxy, or widen the filters."]));
   const hosts = busiest(cells, "host");
   const tools = busiest(cells, "tool").map(([name]) => name);
   const peak = Math.max(...cells.map((cell) => cell.count));
@@ -20,6 +26,7 @@ export async function overview(route) {
   return h(
     ".page",
     { "data-scroll": "overview" },
+    partial && h("p.note", partial),
     h(".figures", Object.entries(figures).map(([name, value]) => h(".card", h("strong", number(value)), h("span.soft", name)))),
     h(
       "table.matrix",
