@@ -110,12 +110,14 @@ class Detector:
         deferred = not inflate and self._patterns[1][flagged[-1]] is GZIP
         allowance = _Allowance(len(data))
         matches = self._locate(data, flagged[:-1] if deferred else flagged, 0, allowance)
-        return Scan(_distinct(matches), allowance.unscanned, deferred, allowance.spent)
+        return Scan(matches and _distinct(matches), allowance.unscanned, deferred, allowance.spent)
 
     def _locate(self, data: bytes, flagged: list[int], depth: int, allowance: _Allowance) -> list[Match]:
         matches: list[Match] = []
         for index in flagged:
             match self._patterns[1][index]:
+                case Encoding() as encoding if depth < MAX_DEPTH:
+                    matches += self._encoded(data, encoding, depth, allowance)
                 case int(shape):
                     matches += _shaped(data, shape, allowance)
                 case (str(name), bytes(form)):
@@ -124,18 +126,17 @@ class Detector:
                     allowance.unscanned = container
                 case _ if depth == MAX_DEPTH:
                     allowance.unscanned = f"more than {MAX_DEPTH} layers of encoding"
-                case Encoding() as encoding:
-                    matches += self._encoded(data, encoding, depth, allowance)
                 case _:
                     matches += self._compressed(data, depth, allowance)
         return matches
 
     def _within(self, decoded: bytes, depth: int, allowance: _Allowance) -> list[Match]:
-        return self._locate(decoded, self._patterns[0].occurring(decoded), depth + 1, allowance)
+        flagged = self._patterns[0].occurring(decoded)
+        return self._locate(decoded, flagged, depth + 1, allowance) if flagged else []
 
     def _encoded(self, data: bytes, encoding: Encoding, depth: int, allowance: _Allowance) -> Iterable[Match]:
         position = 0
-        while trigger := encoding.trigger.search(data, position):
+        while trigger := encoding.next_trigger(data, position):
             for reading in encoding.decode(data, *trigger, position):
                 if not allowance.spend(len(reading.data)):
                     return

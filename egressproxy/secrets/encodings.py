@@ -20,9 +20,10 @@ _BREAKS = b"\r\n"
 UNBROKEN = bytes(range(0x21, 0x7F)).translate(None, b'"')
 #: The longest credential, as encoded, that is sure to be seen whole.
 REACH = 16 * 1024
+_WINDOW = 2048
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Decoded:
     """`data` is one reading of the source's bytes from `start` to `end`."""
 
@@ -50,6 +51,16 @@ class Encoding:
     trigger: Pattern
     #: Given the data, a trigger's span and how far earlier readings got, yields the readings around the trigger.
     decode: Callable[[bytes, int, int, int], Iterator[Decoded]]
+    #: Text between its escapes stands for itself, so any stretch of data can be decoded.
+    sparse: bool = False
+
+    def next_trigger(self, data: bytes, position: int) -> tuple[int, int] | None:
+        """In data that is known to hold one. A URL or a request's head costs less to decode whole than to search."""
+        if position >= len(data):
+            return None
+        if self.sparse and len(data) <= _WINDOW:
+            return 0, len(data)
+        return self.trigger.search(data, position)
 
 
 @functools.cache
@@ -121,8 +132,10 @@ def _utf16(data: bytes, start: int, end: int, floor: int) -> Iterator[Decoded]:
 
 def _window(data: bytes, start: int, end: int) -> tuple[int, int]:
     """Escapes come in crowds, so one reading takes in the next few KiB, and a little of what came before."""
+    if end - start == len(data):
+        return start, end
     low = run_start(data, max(0, start - 256), UNBROKEN, max(0, start - REACH))
-    return low, run_end(data, min(len(data), end + 2048), UNBROKEN)
+    return low, run_end(data, min(len(data), end + _WINDOW), UNBROKEN)
 
 
 _PERCENT_ESCAPE = re.compile(rb"%[0-9a-fA-F]{2}")
@@ -184,7 +197,7 @@ def encodings(values: Iterable[bytes]) -> tuple[Encoding, ...]:
     return (
         Encoding("base64", Pattern(in_base64), _base64),
         Encoding("hex", Pattern(in_hex), _hex),
-        Encoding("percent", Pattern("%(?:[0-7][0-9a-fA-F]|[c-fC-F][0-9a-fA-F]%)"), _percent),
+        Encoding("percent", Pattern("%(?:[0-7][0-9a-fA-F]|[c-fC-F][0-9a-fA-F]%)"), _percent, sparse=True),
         # JSON may escape any character. Escaped control characters, as in source code, hide nothing.
         Encoding("escape", Pattern(rf"\\(?:/|u00{_TEXT_PAIR}|x{_TEXT_PAIR}(?:{_ESCAPED_PAIR}){{7}})"), _backslash),
         Encoding("utf-16", Pattern(r"(?:[\t-~]\x00){8,}"), _utf16),
