@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from egressproxy.agents import jsonc
-from egressproxy.agents.settings import Layer, read_layer, read_text
+from egressproxy.agents.settings import Layer, encode_for, read_layer, read_text
 from egressproxy.files import write_atomic
 
 SETTINGS = "settings.json"
@@ -46,7 +46,7 @@ def write_back(real: Path, home: Path, given: Mapping[str, Any]) -> None:
     if saved != given:
         file = (real / SETTINGS).resolve()
         text = jsonc.update(read_text(file), _replayed(given, saved, read_layer(file).data))
-        write_atomic(file, text.encode(), file.stat().st_mode & 0o777 if file.exists() else 0o600)
+        write_atomic(file, encode_for(file, text), file.stat().st_mode & 0o777 if file.exists() else 0o600)
 
 
 def _replayed(before: Mapping[str, Any], after: Mapping[str, Any], onto: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from tomlkit.items import AoT
 
 from egressproxy.agents import claude, codex, jsonc, scripts
 from egressproxy.agents.adapter import Adapter, Setup, handlers, with_hooks
-from egressproxy.agents.settings import Layer, merged, parse_layer, read_layer, read_text
+from egressproxy.agents.settings import Layer, encode_for, merged, parse_layer, read_layer, read_text
 from egressproxy.errors import EgressError
 from egressproxy.files import write_atomic
 
@@ -45,7 +45,7 @@ class Change:
                 return
             old = path.stat() if path.exists() else None
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomic(path, self.after.encode(), old.st_mode & 0o777 if old else self.mode)
+            write_atomic(path, encode_for(path, self.after), old.st_mode & 0o777 if old else self.mode)
             if old and os.geteuid() == 0:
                 os.chown(path, old.st_uid, old.st_gid)
         except OSError as error:
@@ -59,7 +59,7 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
 
     def set(self, path: Path, text: str, mode: int) -> None:
-        if (before := _exact_text(path)) != text:
+        if (before := read_text(path)) != text:
             self.changes.append(Change(path, before, text, mode))
 
 
@@ -122,15 +122,9 @@ def _receipt_file(settings: Path) -> Path:
     return settings.parent / "egressproxy/installed.json"
 
 
-def _exact_text(path: Path) -> str:
-    """With its line ends, which `read_text` makes uniform."""
-    text = read_text(path)
-    return text.replace("\n", "\r\n") if text and b"\r\n" in path.read_bytes() and "\r\n" not in text else text
-
-
 def _without_ours(file: Path) -> tuple[str, dict[str, Any], bool]:
     """The file's text, its settings less all that we added, and whether the file is of our making."""
-    text, receipt = _exact_text(file), read_layer(_receipt_file(file))
+    text, receipt = read_text(file), read_layer(_receipt_file(file))
     if receipt.data and receipt.get("version") != RECEIPT_VERSION:
         raise EgressError(f"{receipt.source} was written by a newer egressproxy. Upgrade, then try again.")
     settings = dict(parse_layer(str(file), text).data)
@@ -161,7 +155,8 @@ def _rewritten(file: Path, text: str, settings: Mapping[str, Any]) -> str:
         result = document.as_string()
         if result != text:
             # tomlkit leaves behind the blank lines that set our tables apart.
-            result = result.strip("\r\n") + ("\r\n" if "\r\n" in text else "\n")
+            before, _, after = text.partition(text.strip("\r\n")) if text.strip() else ("", "", "\n")
+            result = before + result.strip("\r\n") + after
     else:
         result = jsonc.update(text, settings)
     if parse_layer(str(file), result).data != settings:

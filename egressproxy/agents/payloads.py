@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from egressproxy.agents.model import FETCH_TOOL, SHELL_TOOL, Event, Phase, mcp_name
 from egressproxy.agents.wire import BLOCK, Answer
@@ -53,9 +53,12 @@ def parse(agent: str, payload: bytes, home: Path | None = None) -> Event:
     )
 
 
+def is_name(value: Any) -> TypeGuard[str]:
+    return isinstance(value, str) and 0 < len(value) <= LONGEST_NAME and value.isprintable()
+
+
 def _name(data: dict[str, Any], key: str) -> str:
-    value = data.get(key)
-    if not isinstance(value, str) or not 0 < len(value) <= LONGEST_NAME or not value.isprintable():
+    if not is_name(value := data.get(key)):
         raise EgressError(f"the hook's payload has no usable {key}")
     return value
 

@@ -1,5 +1,6 @@
 """Reading agents' settings files and command lines."""
 
+import codecs
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 from egressproxy.agents import jsonc
 from egressproxy.errors import EgressError
-from egressproxy.files import decode_text
+from egressproxy.files import encoding_of
 
 _STEERING = re.compile(r"(https?|all|no)_proxy|EGRESSPROXY_\w+", re.IGNORECASE)
 
@@ -33,13 +34,20 @@ class Layer:
 
 
 def read_text(path: Path) -> str:
-    """A file that is not there reads as empty."""
+    """With its line ends as they are. A file that is not there reads as empty."""
     try:
-        return decode_text(path.read_bytes())
+        data = path.read_bytes()
+        return data.decode(encoding_of(data))
     except (FileNotFoundError, NotADirectoryError):
         return ""
     except (OSError, UnicodeError) as error:
         raise EgressError(f"cannot read {path}: {error}") from None
+
+
+def encode_for(path: Path, text: str) -> bytes:
+    """Always UTF-8, the only encoding that all the agents read, with the byte order mark if the file has that one."""
+    marked = path.is_file() and path.read_bytes().startswith(codecs.BOM_UTF8)
+    return text.encode("utf-8-sig" if marked else "utf-8")
 
 
 def parse_layer(source: str, text: str) -> Layer:

@@ -147,8 +147,12 @@ class AgentSession:
             await services.trace.record(
                 "guard",
                 "block",
-                session=self.name, call_id=call.id, tool=event.tool, rule=refusal.rule,
-                violation_type=refusal.violation.value, detail=refusal.detail,
+                session=self.name,
+                call_id=call.id,
+                tool=event.tool,
+                rule=refusal.rule,
+                violation_type=refusal.violation.value,
+                detail=refusal.detail,
                 attribution="hook",
                 policy_digest=services.policy.digest,
             )

@@ -10,7 +10,6 @@ from egressproxy.errors import PolicyError
 from egressproxy.policy.model import Policy
 from egressproxy.policy.rules import RuleSet, parse_rule
 from egressproxy.policy.sections import (
-    agents,
     alerts,
     budgets,
     checks,
@@ -33,7 +32,7 @@ _SECTIONS = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(tools, dns, upstream_proxy, tls, limits, checks, packages),
-        *(secrets, budgets, agents, isolate, guard, alerts, trace),
+        *(secrets, budgets, isolate, guard, alerts, trace),
     )
 }
 

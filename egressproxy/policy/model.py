@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from egressproxy.policy.rules import RuleSet
-from egressproxy.policy.sections.agents import Agents
 from egressproxy.policy.sections.alerts import Alerts
 from egressproxy.policy.sections.budgets import Budgets
 from egressproxy.policy.sections.checks import SiteCheck
@@ -38,7 +37,6 @@ class Policy:
     packages: Packages
     secrets: Secrets
     budgets: Budgets
-    agents: Agents
     isolate: Isolate
     guard: Guard
     alerts: Alerts

@@ -143,15 +143,17 @@ def policy_files(policy: Policy) -> list[Path]:
 
 def _check_policy(client: Client, setup: Setup, warn: Warn) -> None:
     status = client.status()
-    if status["policy_error"]:
-        warn(f"The last good policy applies, since the one on disk is invalid: {status['policy_error']}")
-        return
-    policy, signed = load(Path(status["policy"])), bool(status["policy_key"])
+    path, signed = Path(status["policy"]), bool(status["policy_key"])
+    policy = None if status["policy_error"] else load(path)
     if not setup.isolated:
-        refuse_policy_in_workspace(policy_files(policy), setup.cwd, signed=signed)
-        for warning in policy_warnings(policy_files(policy), signed=signed):
+        # Also when it is invalid: an agent that can write it can make it valid.
+        files = policy_files(policy) if policy else [path]
+        refuse_policy_in_workspace(files, setup.cwd, signed=signed)
+        for warning in policy_warnings(files, signed=signed):
             warn(warning)
-    if not policy.audit and policy.tools.find(AGENT_TOOL) is None:
+    if policy is None:
+        warn(f"The last good policy applies, since the one on disk is invalid: {status['policy_error']}")
+    elif not policy.audit and policy.tools.find(AGENT_TOOL) is None:
         warn(f"{policy.path} has no tool `{AGENT_TOOL}`, so the agent cannot reach its model through the proxy.")
 
 

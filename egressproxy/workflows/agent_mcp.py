@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from egressproxy.agents import scripts
 from egressproxy.agents.ledger import local_id
+from egressproxy.agents.payloads import is_name
 from egressproxy.agents.spawning import WRAPPED_SERVER
 from egressproxy.agents.wire import AGENT_VARIABLE
 from egressproxy.calls.variables import child_environment
@@ -94,7 +95,7 @@ class _Relay:
 
     def _begin(self, request_id: Any, params: dict[str, Any]) -> None:
         meta, own = _object(params.get("_meta")), self._own
-        call_id = next((meta[key] for key in _ID_KEYS if isinstance(meta.get(key), str)), None) or local_id()
+        call_id = next((meta[key] for key in _ID_KEYS if is_name(meta.get(key))), None) or local_id()
         summary = f"{params.get('name')} {json.dumps(params.get('arguments', {}), ensure_ascii=False)}"[:32000]
         call = self._client.open_call(own.tool, call_id, own.session, summary=summary, pid=os.getpid())
         with self._calls:

@@ -9,6 +9,7 @@ Each run has an empty environment, a new HOME, a scratch /etc, a dummy key and a
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,7 @@ tools:
   WebFetch: {{allow: [docs.test]}}
   "mcp__demo__*": {{allow: [tracker.test]}}
 """
+_URL = re.compile(r"https?://[\w./-]+")
 KEYS = {"claude": "ANTHROPIC_API_KEY", "codex": "CODEX_API_KEY", "gemini": "GEMINI_API_KEY"}
 HEADLESS = {
     "claude": ["--permission-mode", "default", "--allowedTools", "Bash,Write,Edit,Agent,WebFetch,mcp__demo__get", "-p"],
@@ -49,12 +51,26 @@ class Run:
     requests: list
     records: list
     calls: list
+    scene: "Scene"
+    script: dict
 
     def record(self, path):
         """The one record whose URL ends in `path`."""
         found = [record for record in self.records if (record["url"] or "").endswith(path)]
         assert len(found) == 1, (path, [(r["url"], r["verdict"]) for r in self.records], self.stderr)
         return found[0]
+
+    def who(self, path):
+        """Tool, call id, label and verdict. Gemini CLI gives no id, so the URL in a call's summary finds the script's."""
+        record = self.record(path)
+        call_id = record["call_id"]
+        if self.scene.agent == "gemini" and call_id:
+            assert call_id.startswith("local-")
+            (call,) = [call for call in self.calls if call["call_id"] == call_id]
+            made = [made for turns in self.script.values() for turn in turns for made in turn]
+            ids = {url: one["id"] for one in made for url in _URL.findall(json.dumps(one["args"]))}
+            call_id = ids[_URL.search(call["summary"])[0]]
+        return record["tool"], call_id, record["attribution"], record["verdict"]
 
     @property
     def seen_by_model(self):
@@ -118,6 +134,16 @@ class Scene:
             usual = self.home / ".claude.json" if self.agent == "claude" else self.settings
             self.configure({"mcpServers": {"demo": {"command": command, "args": [script]}}}, file or usual)
 
+    def forbid_rm(self):
+        """A permission rule of the agent's own."""
+        if self.agent == "claude":
+            self.configure({"permissions": {"deny": ["Bash(rm *)"]}})
+        elif self.agent == "codex":
+            self.configure('prefix_rule(pattern=["rm"], decision="forbidden")', self.home / ".codex/rules/my.rules")
+        else:
+            rule = 'toolName = "run_shell_command"\ncommandPrefix = "rm"\ndecision = "deny"\npriority = 500\n'
+            self.configure(f"[[rule]]\n{rule}", self.home / ".gemini/policies/my.toml")
+
     def call(self, call_id, name, args, **more):
         """Any tool, by the agent's own name for it. Text for `args` makes a freeform call, as Codex's apply_patch."""
         return {"id": call_id, "name": name, "args": args, **more}
@@ -127,6 +153,10 @@ class Scene:
         if self.agent == "codex":
             return self.call(call_id, name, {"cmd": command, "yield_time_ms": 30000, **args})
         return self.call(call_id, name, {"command": command, **args})
+
+    def in_background(self, call_id, command):
+        flags = {"claude": {"run_in_background": True}, "codex": {"yield_time_ms": 250}}
+        return self.shell(call_id, command, **flags.get(self.agent, {"is_background": True}))
 
     def fetch(self, call_id, url):
         if self.agent == "claude":
@@ -143,6 +173,11 @@ class Scene:
         words = HEADLESS[self.agent]
         at = 1 if self.agent == "codex" else 0
         return [self.agent, *words[:at], *sandbox, *args, *words[at:], "MAINTASK"]
+
+    def run_directly(self, turns, serve=None):
+        """The agent by itself, as an editor starts it: straight to its model."""
+        trust = "NODE_EXTRA_CA_CERTS=/etc/ssl/certs/ca-certificates.crt"
+        return self.execute(["env", trust, *self.headless()], {"MAINTASK": turns}, serve)
 
     def run(self, turns, *, subagent=(), args=(), isolate=False, serve=None):
         """`args` go to the agent. A subagent whose prompt holds SUBTASK follows the turns in `subagent`."""
@@ -165,7 +200,7 @@ class Scene:
             cwd=REPOSITORY,
             check=True,
         )
-        result = json.loads((self.folder / "result.json").read_text())
+        result = json.loads((self.folder / "result.json").read_text()) | {"scene": self, "script": spec["script"]}
         if not State(self.state).trace.exists():
             return Run(**result, records=[], calls=[])
         with Reader(State(self.state)) as reader:

@@ -95,7 +95,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send(200, b'{"can_fetch": true}', [("Content-Type", "application/json")])
         elif self.path.startswith("/redirect"):
             self.send(302, b"", [("Location", "/landed")])
-        elif self.headers["Host"].endswith(".test"):
+        elif self.headers["Host"].endswith((".test", ".org")):
             self.send(200, f"origin-ok {self.path}\n".encode(), [("Content-Type", "text/plain")])
         else:
             self.send(404, b"{}", [("Content-Type", "application/json")])

@@ -86,6 +86,37 @@ def test_install_keeps_other_hooks_and_uninstall_restores_every_byte(setup, agen
     assert list(file.parent.iterdir()) == [file]
 
 
+AS_SAVED = {
+    "byte order mark": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "mixed line ends": lambda text: text.replace("\n", "\r\n", 2),
+    "no last line end": str.rstrip,
+    "blank lines around": lambda text: f"\n\n{text}\n\n",
+    "tabs": lambda text: text.replace("  ", "\t"),
+}
+
+
+@pytest.mark.parametrize("style", AS_SAVED)
+@pytest.mark.parametrize(
+    ("agent", "text"),
+    [*FILES, ("claude", '{"model":"opus"}\n'), ("gemini", "{}\n"), ("codex", 'model = "x"\n'), ("codex", "# none\n")],
+    ids=["claude", "gemini", "codex", "codex-inline", "one-line", "empty", "no-table", "comment"],
+)
+def test_a_file_comes_back_as_its_editor_saved_it(setup, agent, text, style):
+    text, adapter = AS_SAVED[style](text), ADAPTERS[agent]
+    file = saved(setup, agent, text)
+    carry_out(install.install(adapter, setup, False, None))
+    assert adapter.installed(setup, False)
+    carry_out(install.uninstall(adapter, setup, False))
+    assert file.read_bytes().decode() == text
+
+
+def test_a_utf_16_file_becomes_one_that_the_agent_can_read(setup):
+    file = saved(setup, "claude", "")
+    file.write_text(CLAUDE, "utf-16")
+    carry_out(install.install(ADAPTERS["claude"], setup, False, None))
+    assert json.loads(file.read_text("utf-8"))["env"]["NAME"] == "Zoë"
+
+
 @pytest.mark.parametrize("managed", [False, True])
 @pytest.mark.parametrize("agent", ADAPTERS)
 def test_uninstall_removes_a_file_that_install_made(setup, agent, managed):

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 
@@ -7,24 +6,37 @@ from egressproxy.agents import payloads
 from egressproxy.agents.model import Phase, mcp_tool
 from egressproxy.agents.servers import Server, identify
 
-RECORDED = Path(__file__).parents[3] / "shared/data/hook-payloads"
+URL = "https://a.test/x"
 
 
-@pytest.mark.skipif(not RECORDED.is_dir(), reason="the recorded hook payloads are not beside this checkout")
-@pytest.mark.parametrize("folder", ["claude-code", "codex", "gemini"])
-def test_recorded_payloads_get_the_same_tool_names_from_every_agent(folder):
-    names = {"run_shell_command": "Bash", "mcp_demo_get": "mcp__demo__get"}
-    files = [file for file in (RECORDED / folder).glob("*.json") if not file.name.startswith("mcp-")]
-    assert len(files) >= 5
-    for file in files:
-        raw, event = json.loads(file.read_text()), payloads.parse(folder.partition("-")[0], file.read_bytes())
-        assert event.phase is not Phase.OTHER
-        assert event.tool == names.get(raw.get("tool_name"), raw.get("tool_name", ""))
-        assert (event.call_id, event.subagent) == (raw.get("tool_use_id"), raw.get("agent_id"))
-        assert (event.command is not None) == (event.tool == "Bash")
-        assert event.background == ("background" in file.name)
-        assert bool(event.urls) == ("WebFetch" in file.name)
-        assert event.mcp_server == ("demo" if "demo" in file.name else None)
+def parse(agent, tool, arguments, **more):
+    about = {"hook_event_name": "PreToolUse", "session_id": "s", "cwd": "/p", "tool_use_id": "id"}
+    return payloads.parse(agent, json.dumps(about | {"tool_name": tool, "tool_input": arguments} | more).encode())
+
+
+@pytest.mark.parametrize(
+    ("agent", "tool", "arguments", "expected"),
+    [
+        ("claude", "Bash", {"command": "ls", "run_in_background": True}, {"command": "ls", "background": True}),
+        ("claude", "Monitor", {"command": "tail -f x"}, {"tool": "Bash", "background": True}),
+        ("claude", "WebFetch", {"url": URL, "prompt": "see https://b.test"}, {"urls": (URL,)}),
+        ("claude", "Agent", {"prompt": "x"}, {"starts_subagent": True, "command": None}),
+        ("claude", "mcp__demo__run", {"command": "ls"}, {"mcp_server": "demo", "command": None}),
+        ("codex", "Bash", {"command": "ls"}, {"call_id": "id", "background": False, "phase": Phase.BEFORE_TOOL}),
+        ("codex", "apply_patch", {"command": "*** Begin Patch"}, {"tool": "apply_patch", "command": None}),
+        ("codex", "spawn_agent", {"message": "x"}, {"starts_subagent": True}),
+        ("gemini", "run_shell_command", {"command": "ls"}, {"tool": "Bash", "call_id": None}),
+        ("gemini", "web_fetch", {"prompt": f"Read {URL} now"}, {"tool": "WebFetch", "urls": (URL,)}),
+    ],
+)
+def test_every_agents_tools_get_the_same_names(agent, tool, arguments, expected):
+    event = parse(agent, tool, arguments)
+    assert {name: getattr(event, name) for name in expected} == expected
+
+
+def test_gemini_names_its_mcp_server_beside_an_ambiguous_tool_name():
+    event = parse("gemini", "mcp_my_demo_get_all", {}, mcp_context={"server_name": "my_demo", "tool_name": "get_all"})
+    assert (event.tool, event.mcp_server) == ("mcp__my_demo__get_all", "my_demo")
 
 
 def test_a_server_cannot_be_named_into_another_servers_rules():

@@ -16,7 +16,8 @@ from tests.support.origin import ORIGIN_CA
 
 ADDRESS = "11.0.0.1"
 MODELS = ("api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com")
-ORIGINS = ("origin.test", "docs.test", "tracker.test", "hooks.test", "refused.test")
+# The last is one that the starter policy allows.
+ORIGINS = ("origin.test", "docs.test", "tracker.test", "hooks.test", "refused.test", "docs.python.org")
 UNPRIVILEGED = ["setpriv", "--inh-caps=-all", "--ambient-caps=-all"]
 
 
