@@ -2,14 +2,17 @@
 
 mitmproxy keeps its listener, and every connection that it accepts is handed to our front. Its other addons are shown
 each flow once it is over, with redacted headers and no body, so they can display traffic but never change it.
+
+The addon joins mitmproxy's own chain and not the script's. Reloading, breaking or deleting the script changes nothing.
 """
 
 import asyncio
 import logging
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from mitmproxy import ctx, exceptions
 from mitmproxy.addonmanager import Loader
@@ -22,6 +25,7 @@ from egressproxy.mitm import takeover
 from egressproxy.net import own_ports
 from egressproxy.policy.names import join_authority
 from egressproxy.state import State, default_policy, default_state
+from egressproxy.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -31,76 +35,135 @@ _UNSAFE = (
     *("proxyauth", "upstream_auth", "map_remote", "map_local", "modify_headers", "modify_body", "intercept"),
     *("client_replay", "server_replay", "stickycookie", "stickyauth", "block_list", "client_certs"),
     *("ssl_verify_upstream_trusted_ca", "ssl_verify_upstream_trusted_confdir", "connect_addr"),
+    *("body_size_limit", "request_client_cert"),
 )
+# Calls' variables name the address, and the door refuses it. Neither would follow a change.
+_FIXED = ("listen_host", "listen_port", "mode", "server", "egress_policy", "egress_state")
 
 
-def unsafe_options(options: Any) -> list[str]:
-    found = [name for name in _UNSAFE if getattr(options, name, None)]
-    found += [] if getattr(options, "validate_inbound_headers", True) else ["validate_inbound_headers"]
-    return found + [f"mode {mode}" for mode in options.mode if mode.partition("@")[0] != "regular"]
+def install() -> None:
+    """What the script does, each time that mitmproxy loads it."""
+    if ctx.master.addons.get(Egress.name):
+        return
+    if takeover.is_running():
+        _stop("it must be loaded when mitmproxy starts, with -s. Connections that are open would go unchecked.")
+    addon = Egress()
+    takeover.install(addon.accept)
+    if refusal := _refusal(ctx.options):
+        _stop(refusal)
+    ctx.master.addons.add(addon)
+
+
+def _refusal(options: Any) -> str | None:
+    unsafe = [name for name in _UNSAFE if getattr(options, name, None)]
+    unsafe += [] if options.validate_inbound_headers else ["validate_inbound_headers"]
+    # Only the kind of mode: the rest can hold a login.
+    kinds = (mode.partition("@")[0].partition(":")[0] for mode in options.mode)
+    unsafe += [f"mode {kind}" for kind in kinds if kind != "regular"]
+    if unsafe:
+        return (
+            f"these options are unsafe here: {', '.join(unsafe)}. Remove them; the policy has the settings that apply."
+        )
+    return None
+
+
+def _stop(reason: str) -> NoReturn:
+    """mitmproxy logs an addon's exceptions and goes on."""
+    os.write(2, f"egressproxy: {reason}\n".encode(errors="replace"))
+    os._exit(2)
+
+
+class _Relay(logging.Handler):
+    """Passes our messages on to mitmproxy's log, without secrets or terminal escapes."""
+
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        super().__init__()
+        self._redact = redact
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logging.log(record.levelno, "\n".join(map(printable, self._redact(self.format(record)).split("\n"))))
 
 
 class Egress:
-    """There is one for each process, so that reloading the script, even a broken one, never drops the policy."""
+    name = "egressproxy"
 
     def __init__(self) -> None:
         self._task: asyncio.Task[None] | None = None
         self._daemon: Daemon | None = None
         self._up = asyncio.Event()
+        self._leaving = False
 
     def load(self, loader: Loader) -> None:
         loader.add_option("egress_policy", str, "", "The egressproxy policy [default: EGRESSPROXY_POLICY, or yours].")
-        loader.add_option(
-            "egress_state", str, "", "The egressproxy state folder [default: EGRESSPROXY_STATE, or yours]."
-        )
-        if self._task is None:
-            takeover.install(self._accept)
+        loader.add_option("egress_state", str, "", "Its state folder [default: EGRESSPROXY_STATE, or yours].")
 
     def configure(self, updated: set[str]) -> None:
-        if unsafe := unsafe_options(ctx.options):
-            raise exceptions.OptionsError(
-                f"egressproxy refuses these unsafe options: {', '.join(unsafe)}. Its policy has the settings that apply."
-            )
+        if refusal := _refusal(ctx.options):
+            raise exceptions.OptionsError(f"egressproxy: {refusal}")
+        if self._task and (fixed := [name for name in _FIXED if name in updated]):
+            raise exceptions.OptionsError(f"egressproxy: restart mitmproxy to change {', '.join(fixed)}.")
 
-    def running(self) -> None:
-        self._task = self._task or asyncio.create_task(self._serve())
+    async def running(self) -> None:
+        if not ctx.options.listen_host:  # which to mitmproxy means every interface
+            ctx.options.listen_host = "127.0.0.1"
+            await takeover.listen_again()
+        # mitmproxy's tasks start eagerly, inside `create_task`. Ours expect their creator to finish first.
+        asyncio.get_running_loop().set_task_factory(None)
+        self._task = asyncio.create_task(self._serve())
+
+    async def done(self) -> None:
+        """Close in order, so that the last outcomes reach the trace."""
+        if self._task:
+            await self._up.wait()
+            assert self._daemon
+            self._leaving = True
+            self._daemon.stopping.set()
+            await self._task
+
+    async def accept(self, sock: socket.socket) -> None:
+        await self._up.wait()
+        if self._daemon and not self._daemon.stopping.is_set():
+            self._daemon.front.accept(sock)
+        else:
+            sock.close()
 
     async def _serve(self) -> None:
         try:
-            self.configure(set())
-            host, port = takeover.listen_addresses()[0]
-            config = self._config(join_authority({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port))
-            daemon = Daemon(config, Observed)
-            async with daemon.running() as stack:
-                for address in takeover.listen_addresses():
-                    stack.enter_context(own_ports.claim(daemon.services.state, *address))
-                log.info("egressproxy enforces %s. Its CA is in %s.", config.policy, daemon.services.trust.bundle)
-                self._daemon = daemon
-                self._up.set()
-                await daemon.stopping.wait()
-        except (EgressError, exceptions.OptionsError, OSError) as error:
-            os.write(2, f"egressproxy: {error}\n".encode())
+            await self._run()
+        except (EgressError, OSError) as error:
+            _stop(str(error))
         except Exception:
             log.exception("egressproxy failed")
-        # Only a shutdown of mitmproxy, which cancels this task, is a good end.
-        os._exit(2)
+        if not self._leaving:
+            _stop("it can no longer enforce the policy, so mitmproxy stops.")
 
-    def _config(self, address: str) -> Config:
-        state = State(Path(ctx.options.egress_state or default_state()).absolute())
-        return Config(
-            state=str(state.root),
-            policy=ctx.options.egress_policy or str(default_policy()),
-            control_socket=str(state.control_socket),
-            store=os.environ.get("EGRESSPROXY_STORE"),
-            policy_key=os.environ.get("EGRESSPROXY_POLICY_KEY"),
-            listen=None,
-            advertise=address,
-        )
+    async def _run(self) -> None:
+        if not (addresses := takeover.listen_addresses()):
+            raise EgressError("mitmproxy is not listening, so there is nothing to check. Remove --no-server.")
+        daemon = Daemon(_config(*addresses[0]), Observed)
+        async with daemon.running() as stack:
+            services = daemon.services
+            # mitmweb's page can run scripts, so it counts as one of the proxy's own ports.
+            page = [("0.0.0.0", ctx.options.web_port)] if "web_port" in ctx.options else []
+            for address in (*addresses, *page):
+                stack.enter_context(own_ports.claim(services.state, *address))
+            ours = logging.getLogger("egressproxy")
+            ours.addHandler(_Relay(lambda text: services.trace.redactor.text(text)))
+            ours.propagate = False
+            log.info("egressproxy enforces %s. Its CA is in %s.", services.policy.path, services.trust.bundle)
+            self._daemon = daemon
+            self._up.set()
+            await daemon.stopping.wait()
 
-    async def _accept(self, sock: socket.socket) -> None:
-        await self._up.wait()
-        assert self._daemon
-        self._daemon.front.accept(sock)
 
-
-EGRESS = Egress()
+def _config(host: str, port: int) -> Config:
+    state = State(Path(ctx.options.egress_state or default_state()).expanduser().absolute())
+    return Config(
+        state=str(state.root),
+        policy=str(Path(ctx.options.egress_policy or default_policy()).expanduser().absolute()),
+        control_socket=str(state.control_socket),
+        store=os.environ.get("EGRESSPROXY_STORE"),
+        policy_key=os.environ.get("EGRESSPROXY_POLICY_KEY"),
+        listen=None,
+        advertise=join_authority({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port),
+    )

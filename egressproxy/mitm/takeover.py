@@ -6,28 +6,47 @@ from typing import Any
 
 from mitmproxy import ctx
 from mitmproxy.http import HTTPFlow
-from mitmproxy.proxy import mode_servers
+from mitmproxy.proxy import commands, events, mode_servers, server
 from mitmproxy.proxy.layers import http
 
 
 def install(accept: Callable[[socket.socket], Awaitable[None]]) -> None:
-    """From now on mitmproxy forwards nothing itself, whatever becomes of the script that called this."""
+    """From now on mitmproxy forwards nothing itself, whatever becomes of the script that called this.
 
-    async def handle_stream(self: Any, reader: Any, writer: Any = None) -> None:
-        raw = (writer or reader).get_extra_info("socket")
-        if raw is None:
-            (writer or reader).close()
+    Both methods are looked up for each connection, so this also holds for a listener that has already started.
+    """
+    block = ctx.master.addons.get("block")
+
+    async def handle_client(self: Any) -> None:
+        writer = self.transports.pop(self.client).writer
+        raw = writer.get_extra_info("socket", None)
+        block.client_connected(self.client)  # block_global and block_private
+        if raw is None or self.client.error:
+            writer.close()
             return
         # This runs before the transport's first read, so the copy still has every byte.
         sock = raw.dup()
         writer.transport.abort()
         await accept(sock)
 
-    mode_servers.ServerInstance.handle_stream = handle_stream  # type: ignore[method-assign]
-    if listen_addresses():
-        # A listener keeps the method that it started with.
-        ctx.master.shutdown()
-        raise RuntimeError("egressproxy must be loaded when mitmproxy starts, with -s")
+    async def open_connection(self: Any, command: commands.OpenConnection) -> None:
+        """A replay, from the user interface or another script, would leave with no verdict and no record."""
+        command.connection.error = reason = "egressproxy lets mitmproxy open no connection of its own"
+        await self.server_event(events.OpenConnectionCompleted(command, reason))
+
+    mode_servers.ProxyConnectionHandler.handle_client = handle_client  # type: ignore[method-assign]
+    server.ConnectionHandler.open_connection = open_connection  # type: ignore[method-assign]
+
+
+def is_running() -> bool:
+    return bool(ctx.master.addons.get("proxyserver").is_running)
+
+
+async def listen_again() -> None:
+    """mitmproxy begins to listen before it loads any script, so a change of address needs this."""
+    proxy = ctx.master.addons.get("proxyserver")
+    await proxy.servers.update([])
+    await proxy.setup_servers()
 
 
 def listen_addresses() -> list[tuple[str, int]]:

@@ -6,9 +6,9 @@ from tests.support.tools import ROOT
 SCRIPT = ROOT / "addons" / "egress.py"
 
 
-def mitmdump(*arguments, script=SCRIPT):
-    return [BIN / "mitmdump", "--listen-host", "127.0.0.1", "-p", "0", "-s", script, *arguments]
+def mitmdump(*arguments, script=SCRIPT, program="mitmdump"):
+    return [BIN / program, "-p", "0", "-s", script, *map(str, arguments)]
 
 
-def start_stock(proxy, *arguments, script=SCRIPT):
-    return proxy.launch(mitmdump(*arguments, script=script), env={"PYTHONUNBUFFERED": "1"})
+def start_stock(proxy, *arguments, env=None, **options):
+    return proxy.launch(mitmdump(*arguments, **options), env={"PYTHONUNBUFFERED": "1"} | (env or {}))
