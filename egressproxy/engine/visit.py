@@ -26,8 +26,6 @@ from egressproxy.refusal import Refusal, Refused, Violation
 _CONNECT = b"CONNECT "
 _REQUEST_LINE = re.compile(r"CONNECT ([!-~]+) HTTP/1\.[01]\r?\n")
 _CREDENTIAL = re.compile(r"^proxy-authorization:[ \t]*(.*?)[ \t\r]*$", re.IGNORECASE | re.MULTILINE)
-_SILENCE_SECONDS = 2
-"""A refused CONNECT is recorded with its request, or alone if none has come after this long."""
 
 
 class Visit:
@@ -46,8 +44,6 @@ class Visit:
         return self._tunnel is None and (self._link is None or self._link.idle)
 
     def overdue(self, now: float, limits: Limits) -> bool:
-        if self._refusal and now - self._started > _SILENCE_SECONDS:
-            self._account(None)
         if self._tunnel:
             return now - self._tunnel.active > limits.idle_timeout
         return self._link.overdue(now, limits) if self._link else now - self._started > limits.header_timeout
@@ -117,7 +113,7 @@ class Visit:
         elif STARTS_LIKE_HTTP.match(first):
             await self._inspect(None)
         else:
-            await self._relay(ex if self._unrecorded else self._exchange(authority, credential), announce=False)
+            await self._relay(ex, announce=False)
 
     def _exchange(self, authority: str, credential: str | None) -> Exchange:
         flaw = None
@@ -159,7 +155,10 @@ class Visit:
         await self._link.serve(tls)
 
     def _account(self, error: str | None) -> None:
-        """Record a CONNECT that no request has followed, if it was refused or went wrong."""
+        """Record a CONNECT that no request has followed, if it was refused or went wrong.
+
+        This waits for the connection to end: sooner, a slow client's one request would get two records.
+        """
         ex, self._unrecorded = self._unrecorded, None
         if ex is None or (self._link and self._link.requests):
             return

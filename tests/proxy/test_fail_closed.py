@@ -57,17 +57,18 @@ def test_the_verdict_is_in_the_trace_when_the_request_arrives(proxy, origin):
 
 def test_a_full_disk_refuses_requests_and_loses_no_record(proxy, origin, untouched):
     proxy.set_policy(POLICY)
-    assert proxy.request(None, origin.url("before.test")).status_code == 200
+    # One host throughout: unlike a full disk, the size limit also stops a new certificate's file in memory.
+    assert proxy.request(None, origin.url("before.test", "/before")).status_code == 200
     proxy.records(1, host="before.test")
     limits = resource.prlimit(proxy.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(proxy.process.pid, resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
-        problem = proxy.request(None, origin.url("during.test")).json()
+        problem = proxy.request(None, origin.url("before.test", "/during")).json()
     finally:
         resource.prlimit(proxy.process.pid, resource.RLIMIT_FSIZE, limits)
     assert problem["violation_type"] == "internal_error" and "trace cannot be written" in problem["detail"]
-    assert proxy.request(None, origin.url("after.test")).status_code == 200
-    assert [seen.headers["host"].split(".")[0] for seen in origin.requests] == ["before", "after"]
+    assert proxy.request(None, origin.url("before.test", "/after")).status_code == 200
+    assert origin.paths == ["/before", "/after"]
     assert proxy.records(host="before.test")[0]["status"] == 200
     assert proxy.cli("verify").returncode == 0
 

@@ -65,7 +65,9 @@ def test_bodies_arrive_whole_in_both_directions(proxy, origin, size, flags):
     origin.routes["/mirror"] = mirror_body
     (proxy.work / "sent").write_bytes(data := os.urandom(size))
     variables = {"https_proxy": proxy.url, "CURL_CA_BUNDLE": proxy.ca}
-    curl = ["curl", "-fsS", *flags, "--data-binary", "@sent", "-H", "Expect: 100-continue", origin.url(path="/mirror")]
+    # After a 100, curl never ends an empty chunked body.
+    expect = ("-H", "Expect: 100-continue") if size else ()
+    curl = ["curl", "-fsS", *flags, "--data-binary", "@sent", *expect, origin.url(path="/mirror")]
     assert subprocess.run(curl, env=proxy.env | variables, cwd=proxy.work, capture_output=True).stdout == data
 
 

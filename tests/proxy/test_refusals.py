@@ -162,7 +162,10 @@ def test_a_connect_after_a_request_opens_nothing(proxy, origin, untouched):
 
 
 @pytest.mark.parametrize("how", ["distrusts", "leaves", "waits"])
-def test_a_refusal_is_recorded_even_if_no_request_follows(proxy, untouched, how):
+def test_a_refusal_is_recorded_even_if_no_request_follows(proxy, untouched, how, request):
+    if how == "waits":
+        proxy.set_policy(f"{POLICY}limits: {{header_timeout: 1s}}")
+        request.addfinalizer(lambda: proxy.set_policy(POLICY))
     with wire.connect(proxy.url, f"{how}.test:443") as sock:
         if how == "distrusts":
             with pytest.raises(ssl.SSLError):

@@ -9,7 +9,9 @@ class RawServer:
     def __init__(self, handle, address="127.0.0.2", tls=None):
         self.connections = 0
         self._handle, self._tls = handle, tls
-        self._listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        self._listener = socket.create_server(
+            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        )
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 

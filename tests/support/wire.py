@@ -67,7 +67,9 @@ def connect(proxy_url, authority):
 def secure(proxy, authority, *, url=None, sni=None, alpn=("http/1.1",)):
     context = ssl.create_default_context(cafile=proxy.ca)
     context.set_alpn_protocols(list(alpn))
-    return context.wrap_socket(connect(url or proxy.url, authority), server_hostname=sni or authority.rpartition(":")[0])
+    return context.wrap_socket(
+        connect(url or proxy.url, authority), server_hostname=sni or authority.rpartition(":")[0]
+    )
 
 
 class Http2:
