@@ -11,6 +11,7 @@ from egressproxy.guard.formats import Unreadable, document, settings
 from egressproxy.guard.model import Site
 from egressproxy.guard.places import PACKAGES, PLACES, Place, key_matches
 from egressproxy.guard.specs import SETTINGS, UNREADABLE, Survey, file_digest, spec_kind, survey_folder, walk
+from egressproxy.text import plural
 
 _NPM_EVENTS = ("preinstall", "install", "postinstall", "prepublish", "preprepare", "prepare", "postprepare")
 _CONTAINER_EVENTS = ("initialize", "onCreate", "updateContent", "postCreate", "postStart", "postAttach")
@@ -69,13 +70,13 @@ def _keys(place: Place, only: tuple[str, ...] | None = None) -> Callable[[str], 
 
 
 def _instructions(text: str) -> _Entries:
-    hidden = len(_INVISIBLE.findall(text))
-    yield "", f"instructions, {len(text.splitlines())} lines" + (f", {hidden} invisible characters" if hidden else "")
+    lines, hidden = plural(len(text.splitlines()), "line"), len(_INVISIBLE.findall(text))
+    yield "", f"instructions, {lines}" + (f", {plural(hidden, 'invisible character')}" if hidden else "")
 
 
 def _script(text: str) -> _Entries:
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
-    yield "", "".join(lines[:1]) + (f" (and {len(lines) - 1} more lines)" if len(lines) > 1 else "")
+    yield "", "".join(lines[:1]) + (f" (and {plural(len(lines) - 1, 'more line')})" if len(lines) > 1 else "")
 
 
 def _at(value: Any, *keys: str) -> Any:

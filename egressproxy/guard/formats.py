@@ -15,6 +15,7 @@ _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 _SECTION = re.compile(r'\[\s*([^\]\s"]+)(?:\s+"(.*)")?\s*\](.*)')
+_GIT_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"|\\.)|[#;][^\n]*', re.DOTALL)
 _FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)
 _MOST_KEYS = 100_000  # YAML aliases can make a small file unfold without end
 
@@ -89,7 +90,9 @@ def _flatten(value: Any, key: str, depth: int = 0) -> Iterator[tuple[str, str]]:
 def _ini(text: str, format: str) -> Iterator[tuple[str, str]]:
     """npmrc, pip.conf, dotenv and git's dialect. configparser loses repeated keys and wants a section first."""
     section, last = "env." if format == "env" else "", ""
-    for raw in text.replace("\\\n", "").split("\n") if format == "git" else text.split("\n"):
+    if format == "git":  # a comment can follow a value, and a backslash at its end continues nothing
+        text = _GIT_COMMENT.sub(lambda match: match[1] or "", text).replace("\\\n", "")
+    for raw in text.split("\n"):
         line = raw.strip()
         if header := _SECTION.match(line):
             section, line, last = ".".join(filter(None, (header[1].lower(), header[2]))) + ".", header[3].strip(), ""

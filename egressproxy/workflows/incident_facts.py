@@ -60,7 +60,7 @@ def as_text(report: dict[str, Any]) -> str:
     """Plain text, since Markdown would let a commit's subject place a link or an image before the reader."""
     lines = [f"Incident report for session {report['session']}", ""]
     names = ("workspace", "session_began", "first_refusal", "response_began", "contained", "finished")
-    lines += [f"{name.replace('_', ' '):<20}{report[name] or 'unknown'}" for name in names]
+    lines += [f"{name.replace('_', ' '):<20}{report[name] or '-'}" for name in names]
     lines.append(f"{'seconds to contain':<20}{report['seconds_to_contain']}")
     tables = {
         "steps": ("name", "status", "seconds", "detail"),

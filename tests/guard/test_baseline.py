@@ -77,6 +77,11 @@ def test_saving_a_file_again_as_an_editor_would_is_not_drift(scratch, saved, enc
     assert saved.drift() == []
 
 
+def test_gits_comments_are_read_as_git_reads_them(scratch, saved):
+    put(scratch.home / ".gitconfig", '[user] # me\n\tname = Dev\n# a \\\n[core]\n\tpager = "a; b" ; mine\n')
+    assert saved.drift() == ["~/.gitconfig: core.pager added: a; b"]
+
+
 def test_no_secret_is_printed_or_signed_yet_a_changed_one_is_drift(scratch, saved):
     home, word = scratch.home, "correct-horse"
     server = {"args": ["--api-key", word], "env": {"DB": word}, "headers": {"X-A": word}}
