@@ -154,6 +154,7 @@ class Ledger:
         counter = Counter((scope, subject, violation.value), epoch=released["time"] if released else 0)
         self.counters.add(counter, 1)
         if self.counters.total(counter) < limit.amount:
+            await self.counters.save()
             await self._shared.sync()
         if self.counters.total(counter) >= limit.amount:
             reason = f"it was refused for {violation}" + (f" {limit.amount} times" if limit.amount > 1 else "")
