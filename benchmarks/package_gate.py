@@ -6,6 +6,7 @@ python -m benchmarks.package_gate [ROUNDS]
 import json
 import os
 import re
+import resource
 import shutil
 import statistics
 import sys
@@ -34,6 +35,11 @@ def cpu_seconds(site):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def npm_cpu_seconds():
+    """Of the children that have ended, which the proxy and the registries have not."""
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def mebibytes(site, field):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{site.proxy.process.pid}/status").read_text())[1]) / 1024
 
@@ -59,27 +65,30 @@ def npm_ci(site, registry, folder, rounds):
         with site.proxy.client.call("Bash") as call:
             return directly(command, cwd, child_environment(env, call.env, call.call_id))
 
-    seconds, cpu = defaultdict(list), defaultdict(list)
+    seconds, cpu, npm_cpu = defaultdict(list), defaultdict(list), defaultdict(list)
     for _ in range(rounds):
         shutil.rmtree(site.state / "packages", ignore_errors=True)
         for name, run in (("direct", directly), ("cold", through_the_proxy), ("warm", through_the_proxy)):
             for stale in (work.home / ".npm", site.proxy.state.client_caches, work.folder / "node_modules"):
                 shutil.rmtree(stale, ignore_errors=True)
             work.lockfile.write_text(lockfile(registry.url("127.0.0.1" if run is directly else "npm.test")))
-            started, used = time.perf_counter(), cpu_seconds(site)
+            started, used, npm_used = time.perf_counter(), cpu_seconds(site), npm_cpu_seconds()
             done = work.install_locked(run)
             seconds[name].append(time.perf_counter() - started)
             cpu[name].append(cpu_seconds(site) - used)
+            npm_cpu[name].append(npm_cpu_seconds() - npm_used)
             assert done.returncode == 0 and f"added {len(packages)} packages" in said(done), said(done)[-2000:]
 
     size = sum(len(package.data) for package in packages) / 1e6
     print(f"npm ci of {len(packages)} packages ({size:.0f} MB), median of {rounds} interleaved rounds")
-    print(f"  direct  {statistics.median(seconds['direct']):5.2f} s")
+    print(
+        f"  direct  {statistics.median(seconds['direct']):5.2f} s  npm CPU {statistics.median(npm_cpu['direct']):.2f} s"
+    )
     for name, target in TARGETS.items():
         ratio = statistics.median(ours / direct for ours, direct in zip(seconds[name], seconds["direct"], strict=True))
         print(
             f"  {name:6}  {statistics.median(seconds[name]):5.2f} s  {ratio:.2f}x (target {target}x)"
-            f"  proxy CPU {statistics.median(cpu[name]):.2f} s"
+            f"  npm CPU {statistics.median(npm_cpu[name]):.2f} s, proxy CPU {statistics.median(cpu[name]):.2f} s"
         )
 
 
