@@ -15,8 +15,8 @@ def proxy(make_proxy):
 def test_500_retries_are_one_line_in_the_review_and_500_records_in_the_export(proxy, origin):
     done = proxy.run("Bash", "curl", "-s", origin.url("evil.test", "/?try=[1-500]"), call_id="retries")
     for text in (done.stderr, proxy.cli("log", "--blocked", "--call", "retries").stdout):
-        (line,) = [line for line in text.splitlines() if "not_allowed" in line]
-        assert "500" in line
+        (line,) = [line for line in text.splitlines() if "GET https://evil.test" in line]
+        assert line.endswith("x500")
     assert "curl -s" in text and "egressproxy allow" in text
     assert "egressproxy allow" not in done.stdout + done.stderr
     assert len(proxy.cli("export", "--format", "jsonl", "--call", "retries").stdout.splitlines()) == 500

@@ -16,8 +16,10 @@ DIALLERS |= {"urlopen", "ClientSession", "HTTPConnection", "HTTPSConnection", "T
 MAY_DIAL = {
     "net/door.py": "the door",
     "net/fetcher.py": "its connector asks the door",
-    "client.py": "the control API",
+    "mitm/stream.py": "its pool asks the door",
 }
+NOT_THE_PROXY = {"cli", "workflows", "sandbox", "client.py", "store"}
+"""Clients of the proxy, and its database."""
 
 
 def dials(path):
@@ -31,7 +33,8 @@ def dials(path):
 
 def test_no_other_module_opens_a_connection():
     package = ROOT / "egressproxy"
-    assert {str(path.relative_to(package)) for path in package.rglob("*.py") if dials(path)} == set(MAY_DIAL)
+    found = [path.relative_to(package) for path in package.rglob("*.py") if dials(path)]
+    assert {str(path) for path in found if path.parts[0] not in NOT_THE_PROXY} == set(MAY_DIAL)
 
 
 def test_the_door_stays_shut_when_its_caller_ignores_a_refusal(make_proxy, origin, dns, untouched):
