@@ -21,7 +21,7 @@ def concerns(record: Record, call_id: str) -> bool:
 
 
 def report(records: Iterable[Record], call_id: str) -> str:
-    lines: dict[str, None] = {}
+    lines: dict[str, str] = {}
     for record in records:
         detail = shorten(record["detail"] or "", 400)
         refusal = Refusal(Violation(record["violation_type"]), detail, remediation=record.get("remediation") or "")
@@ -29,8 +29,10 @@ def report(records: Iterable[Record], call_id: str) -> str:
             whose = " (from this call or one beside it)"
         else:
             whose = "" if record["call_id"] == call_id else " (from an earlier background job)"
-        lines[f"- {record['host'] or 'a request'}{whose}. {describe(refusal)}"] = None
+        lines[f"- {record['host'] or 'a request'}{whose}. {describe(refusal)}"] = record["id"]
     if not lines:
         return ""
     more = [f"- and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
-    return "\n".join(["The network proxy (egressproxy) refused:", *list(lines)[:_MOST_LINES], *more])
+    # A proposal to an operator has to name the record.
+    shown = [f"{line} (record_id: {record_id})" for line, record_id in lines.items()][:_MOST_LINES]
+    return "\n".join(["The network proxy (egressproxy) refused:", *shown, *more])

@@ -15,7 +15,7 @@ from egressproxy.agents.servers import Server
 from egressproxy.policy.names import BadName, Target
 
 SPACE = "windows"
-"""In the shared map, by session or by a lone server's credential: open `calls` (id, tool, urls) and `remotes`."""
+"""In the shared map, by session or by a lone server's credential: open `calls` and `remotes`."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,16 @@ def fetch_keys(urls: Iterable[str]) -> list[str]:
     return keys
 
 
+def host_keys(urls: Iterable[str]) -> list[str]:
+    return [_host_key(target.host) for target in map(_target, urls) if target]
+
+
+def fetches_of(view: Mapping[str, Any] | None, host: str) -> tuple[str, ...]:
+    """The open fetch calls for this host. Gemini CLI looks a name up first, and gives up if it gets no address."""
+    key = _host_key(host)
+    return tuple(call["id"] for call in (view["calls"] if view else ()) if key in call.get("hosts", ()))
+
+
 def attribute(
     view: Mapping[str, Any],
     tool: str,
@@ -83,6 +93,10 @@ def _remote_server(known: Iterable[tuple[str, str, str]], target: Target, agent_
     if here and not tools and not agent_may():
         tools = {tool for _, tool in here}
     return tools.pop() if len(tools) == 1 else None
+
+
+def _host_key(host: str) -> str:
+    return sha256(host.encode(errors="replace")).hexdigest()[:32]
 
 
 def _origin(target: Target) -> str:

@@ -101,6 +101,7 @@ class AgentSession:
                 "id": call.id,
                 "tool": mcp_tool(call.event.mcp_server) if call.event.mcp_server else call.event.tool,
                 "urls": windows.fetch_keys(call.event.urls),
+                "hosts": windows.host_keys(call.event.urls),
             }
             for call in self._ledger.running()
             if call.credential and call.admitted

@@ -60,9 +60,9 @@ class Run:
         assert len(found) == 1, (path, [(r["url"], r["verdict"]) for r in self.records], self.stderr)
         return found[0]
 
-    def who(self, path):
-        """Tool, call id, label and verdict. Gemini CLI gives no id, so the URL in a call's summary finds the script's."""
-        record = self.record(path)
+    def who(self, path_or_record):
+        """Tool, call id, label and verdict. Gemini CLI gives no id, so its calls are known by their first URL."""
+        record = self.record(path_or_record) if isinstance(path_or_record, str) else path_or_record
         call_id = record["call_id"]
         if self.scene.agent == "gemini" and call_id:
             assert call_id.startswith("local-")

@@ -27,6 +27,7 @@ def test_a_shell_call_has_the_shells_rules_and_its_refusals_reach_the_model(laun
     assert line.startswith("- model.test. Destination not allowed")
     assert "(not_allowed)" in line
     assert "Do not try to work around" in line
+    assert one.records("/b?n=3")[0]["id"] in line
     assert "egressproxy allow" not in line
     assert one.call("id_c", "true").told == ""
 
