@@ -9,7 +9,8 @@ import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from egressproxy.errors import StoreError
@@ -22,6 +23,15 @@ _PURGE_SECONDS = 60
 _TOMBSTONE_SECONDS = 86400
 
 Watcher = Callable[[str, Any], None]
+_Errand = Callable[[list[Entry]], Awaitable[None]]
+
+
+@dataclass
+class _Trip:
+    entries: list[Entry]
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+    done: bool = False
+    failure: StoreError | None = None
 
 
 class Shared:
@@ -31,6 +41,7 @@ class Shared:
         self._watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
         self._version = 0
         self._turn = asyncio.Lock()
+        self._next: dict[_Errand, _Trip] = {}
         self.failure: StoreError | None = None
         """Why this process is out of step, while it is."""
 
@@ -53,20 +64,14 @@ class Shared:
     async def put_many(self, space: str, values: Mapping[str, Any], ttl: float | None = None) -> None:
         expires = None if ttl is None else time.time() + ttl
         entries = [Entry(space, k, None if v is None else json.dumps(v), expires) for k, v in values.items()]
-        async with self._turn:
-            await self._backend.put(entries)
-            for entry in entries:
-                self._apply(entry)
+        await self._together(self._write, entries)
 
     async def delete(self, space: str, key: str) -> None:
         await self.put(space, key, None, _TOMBSTONE_SECONDS)
 
     async def sync(self) -> None:
         """See every write that was committed before this call."""
-        async with self._turn:
-            self._version, entries = await self._backend.changes(self._version)
-            for entry in entries:
-                self._apply(entry)
+        await self._together(self._read)
 
     async def follow(self) -> None:
         """Keep in step until cancelled."""
@@ -83,6 +88,40 @@ class Shared:
                 if not self.failure:
                     log.error("%s", error)
                 self.failure = error
+
+    async def _together(self, errand: _Errand, entries: Sequence[Entry] = ()) -> None:
+        """Callers that arrive while the store is busy share its next trip, so a crowd waits no longer than one does."""
+        while trip := self._next.get(errand):
+            trip.entries += entries
+            await trip.over.wait()
+            if trip.failure:
+                raise StoreError(str(trip.failure))
+            if trip.done:
+                return
+            # The caller that led it was cancelled.
+        trip = self._next[errand] = _Trip(list(entries))
+        try:
+            async with self._turn:
+                del self._next[errand]
+                await errand(trip.entries)
+                trip.done = True
+        except StoreError as error:
+            trip.failure = error
+            raise
+        finally:
+            if self._next.get(errand) is trip:
+                del self._next[errand]
+            trip.over.set()
+
+    async def _write(self, entries: list[Entry]) -> None:
+        await self._backend.put(entries)
+        for entry in entries:
+            self._apply(entry)
+
+    async def _read(self, _: list[Entry]) -> None:
+        self._version, entries = await self._backend.changes(self._version)
+        for entry in entries:
+            self._apply(entry)
 
     async def _purge(self) -> None:
         now = time.time()

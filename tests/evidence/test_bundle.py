@@ -109,7 +109,8 @@ def test_not_even_the_keys_holder_can_show_other_than_what_the_chain_holds(state
 def test_a_second_opening_of_a_call_is_no_cover_for_a_changed_command(state, tmp_path):
     output(state, "checkpoint", "-o", kept := tmp_path / "kept")
     traces.write(state, lambda trace: traces.open_call(trace, "c2", "ls"))
-    assert findings(state, path := bundle(state), "--checkpoint", kept)["intact"]
+    path = bundle(state)
+    assert findings(state, path, "--checkpoint", kept)["intact"]
     repack(path, swap("calls.jsonl", b"notes.txt", b"hello.txt"), state.root / "trace.key")
     assert [fault["kind"] for fault in findings(state, path, "--checkpoint", kept)["faults"]] == ["edited"]
 

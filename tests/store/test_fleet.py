@@ -176,9 +176,12 @@ def test_nothing_is_lost_or_doubled_when_a_node_is_killed_while_postgresql_resta
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     nodes = survivor, victim = fleet(2, "--advertise", f"127.0.0.1:{listener.getsockname()[1]}")
     done, answered, statuses = threading.Event(), Counter(), Counter()
+    all_open = threading.Barrier(CALLS)
 
     def work(number):
         with survivor.session("Bash", f"call-{number}") as http:
+            # On a busy machine this traffic saturates a node, and opening a call behind it could time out.
+            all_open.wait(120)
             for attempt in range(1_000_000):
                 # Half go over TLS. A request cut short by the kill is the client's to repeat.
                 url = origin.url(path=f"/{number}/{attempt}", tls=number % 2 == 0)
