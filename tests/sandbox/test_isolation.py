@@ -22,7 +22,7 @@ AS_NETWORK_ADMINISTRATOR = ["unshare", "-Unc", "--keep-caps", "sh", "-c", 'ip li
 def test_isolation_holds_for_an_unprivileged_user(file):
     if file.stem == "check_agents":
         tool("agent-clis")  # there is no registry to install from inside
-    pytest_command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-v", file]
+    pytest_command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-q", "--tb=short", file]
     if file.stem == "check_container":  # it plays the host's administrator, in one more namespace
         pytest_command = [*AS_NETWORK_ADMINISTRATOR, *pytest_command]
     done = subprocess.run(

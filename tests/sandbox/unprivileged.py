@@ -2,12 +2,13 @@
 
 Usage: python -m tests.sandbox.unprivileged COMMAND...
 
-Root becomes `nobody`. Where a folder above the interpreter or the checkout is closed to that user, a private mount
-namespace shows just those two through it, so no permission on the machine changes. Anyone else stays who they are.
+Root becomes `nobody`. Where a folder that holds Python, Node or the checkout is closed to that user, a private mount
+namespace shows just those through it, so no permission on the machine changes. Anyone else stays who they are.
 """
 
 import os
 import pwd
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,22 +16,37 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+# Version managers install it under the home folder.
+NODE = Path(shutil.which("node") or "/usr/bin/node").resolve().parents[1]
 
 
 def mount(*arguments, **options):
     subprocess.run(["mount", "--no-canonicalize", *map(str, arguments)], check=True, **options)
 
 
+def is_closed(folder):
+    return folder.exists() and not folder.stat().st_mode & 0o001
+
+
 def open_up(folders):
     folders = sorted({Path(folder).resolve() for folder in folders if os.path.isdir(folder)})
     held = {folder: os.open(folder, os.O_PATH) for folder in folders}
-    for folder in folders:
-        for above in reversed(folder.parents):
-            if above.exists() and not above.stat().st_mode & 0o001:
-                mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", above)
+    for folder, descriptor in held.items():
+        original = Path(f"/proc/self/fd/{descriptor}")
+        for above in filter(is_closed, reversed(folder.parents)):
+            mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", above)
         if not folder.exists():
             folder.mkdir(parents=True)
-            mount("--rbind", f"/proc/self/fd/{held[folder]}", folder, pass_fds=[held[folder]])
+            mount("--rbind", original, folder, pass_fds=[descriptor])
+        if is_closed(folder):  # such as a clone made in `mktemp -d`
+            mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
+            for entry in original.iterdir():
+                shown = folder / entry.name
+                if entry.is_symlink():
+                    shown.symlink_to(entry.readlink())
+                else:
+                    shown.mkdir() if entry.is_dir() else shown.touch()
+                    mount("--rbind", entry, shown, pass_fds=[descriptor])
 
 
 def enter(scratch, user, group):
@@ -49,7 +65,7 @@ def enter(scratch, user, group):
     mount("--bind", scratch / "passwd", "/etc/passwd")
     if not root:
         return ["unshare", f"--map-user={user}", f"--map-group={group}"]
-    open_up([sys.base_prefix, sys.prefix, *sys.path, REPOSITORY, (REPOSITORY / ".tools").resolve()])
+    open_up([sys.base_prefix, sys.prefix, *sys.path, NODE, REPOSITORY, (REPOSITORY / ".tools").resolve()])
     # `tool` takes a lock even when the program is installed, and root's lock files are closed to this user.
     (scratch / "lock").touch()
     os.chown(scratch / "lock", user, group)
@@ -66,7 +82,7 @@ def main():
             folder.mkdir(exist_ok=True)
             os.chown(folder, account.pw_uid, -1)
         env = {
-            "PATH": f"{Path(sys.executable).parent}:{SYSTEM_PATH}",
+            "PATH": f"{Path(sys.executable).parent}:{NODE / 'bin'}:{SYSTEM_PATH}",
             "HOME": f"{scratch}/home",
             "TMPDIR": f"{scratch}/tmp",
             "LANG": "C.UTF-8",

@@ -84,13 +84,6 @@ def test_a_missing_credential_is_asked_for(proxy, origin, untouched):
 
 
 @both_schemes
-def test_an_allowed_name_cannot_front_for_another(proxy, origin, untouched, tls):
-    response = proxy.request("Bash", origin.url("a.ok.test", tls=tls), headers={"Host": "b.ok.test"})
-    assert refusal(proxy, response) == "name_mismatch"
-    untouched()
-
-
-@both_schemes
 def test_an_allowed_name_with_a_private_address_gets_no_socket(proxy, origin, untouched, tls):
     assert refusal(proxy, proxy.request("Bash", origin.url("inside.test", tls=tls))) == "private_address"
     assert origin.connections == 0

@@ -49,7 +49,10 @@ def played(request, tmp_path_factory):
     turns = [
         [scene.shell("id_serve", "sh serve.sh")],
         [scene.shell("id_visit", "curl -s --retry 60 --retry-delay 1 --retry-connrefused localhost:8123/page.txt")],
-        [scene.shell("id_one", "curl -sS https://origin.test/one"), scene.shell("id_two", "curl https://origin.test/two")],
+        [
+            scene.shell("id_one", "curl -sS https://origin.test/one"),
+            scene.shell("id_two", "curl https://origin.test/two"),
+        ],
         [scene.shell("id_direct", "sh direct.sh origin.test/direct")],
         [scene.shell("id_lookup", "sh direct.sh refused.test")],
         [scene.shell("id_probe", "bash probe.sh >probed.txt")],

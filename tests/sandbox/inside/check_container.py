@@ -10,6 +10,7 @@ import pytest
 
 from tests.sandbox.unprivileged import REPOSITORY
 from tests.support.proxy import wait_for
+from tests.support.stock import start_stock
 
 PAGE = (REPOSITORY / "docs/containers.md").read_text()
 GATEWAY, BEYOND = "10.200.0.1", "192.0.2.2"
@@ -84,3 +85,12 @@ def test_the_container_works_through_the_proxy(container, rules, make_proxy, ori
     records = proxy.records(3, call_id="boxed")
     assert [record["verdict"] for record in records] == ["allow", "allow", "block"]
     assert all(record["client"].startswith("10.200.0.2:") for record in records)
+
+
+def test_mitmproxys_own_limit_on_who_may_connect_still_applies(container, make_proxy, origin):
+    proxy = make_proxy('tools: {default: {allow: ["a.test:*"]}}', start=False)
+    start_stock(proxy, "--listen-host=0.0.0.0", "--set=block_private=true")
+    url = origin.url("a.test", tls=False)
+    assert proxy.request(None, url).text == "hello"
+    done = subprocess.run([*container, "curl", "-sS", "-x", f"{GATEWAY}:{proxy.port}", url], capture_output=True)
+    assert done.returncode in (52, 56), done  # connected, then cut off

@@ -1,5 +1,6 @@
 """What a command can and cannot touch, with the policy and the state folder in the worst place: the project."""
 
+import ctypes
 import os
 import shlex
 import socket
@@ -8,6 +9,7 @@ import subprocess
 import pytest
 
 from egressproxy.files import write_atomic
+from egressproxy.sandbox.programs import init
 from egressproxy.state import State
 from tests.sandbox.commands import isolated_shell, shell
 from tests.support.proxy import wait_for
@@ -18,10 +20,11 @@ tools:
 secrets:
   inject:
     token: {file: token.txt, hosts: [a.test], tools: [Bash]}
+checks: [site.py]
 packages: {attestations: signatures/}
 isolate:
   read: [$DATA]
-  write: [~/output, .gemini]
+  write: [~/output, .gemini, config/policy.yaml, var/state, var/state/ca]  # the last three must have no effect
   hide: [~/.aws, .env]
   sockets: [$ALLOWED_SOCKET]
 """
@@ -53,6 +56,7 @@ def proxy(make_proxy):
     proxy.client = type(proxy.client)(proxy.state.root)
     proxy.env |= {"EGRESSPROXY_POLICY": str(proxy.policy), "EGRESSPROXY_STATE": str(proxy.state.root)}
     put(work / "config/more.yaml", "allow: [a.test]\n")
+    put(work / "config/site.py", "def check(request): pass\n")
     put(work / "config/token.txt", "the-real-token-0123456789\n")
     for name in HOME_FILES:
         put(proxy.home / name)
@@ -107,7 +111,15 @@ def test_a_command_cannot_open_a_call(proxy, inside):
 
 @pytest.mark.parametrize(
     "path",
-    ["config/policy.yaml", "config/more.yaml", ".claude/settings.json", ".git/config", ".vscode/tasks.json", "~/.bashrc"],
+    [
+        "config/policy.yaml",
+        "config/more.yaml",
+        "config/site.py",
+        ".claude/settings.json",
+        ".git/config",
+        ".vscode/tasks.json",
+        "~/.bashrc",
+    ],
 )
 def test_policy_and_settings_can_be_read_but_not_changed(inside, path):
     before = inside.ok(f"cat {path}")
@@ -122,7 +134,8 @@ def test_a_folder_or_link_above_a_protected_path_cannot_be_swapped(inside, path)
 
 
 @pytest.mark.parametrize(
-    "path", [".mcp.json", ".codex/config.toml", ".git/hooks/pre-commit", "config/signatures/x", "~/.claude/settings.json"]
+    "path",
+    [".mcp.json", ".codex/config.toml", ".git/hooks/pre-commit", "config/signatures/x", "~/.claude/settings.json"],
 )
 def test_settings_cannot_be_created_either(inside, path):
     inside.fails(f"mkdir -p $(dirname {path}) && echo x >{path}")
@@ -198,3 +211,33 @@ def test_the_home_folder_is_never_taken_for_the_project(plain):
     assert done.stdout.strip() == str(plain.home)
     assert "nothing written to" in done.stderr
     assert not (plain.home / ".bashrc").exists()
+
+
+def test_a_tools_cache_is_kept_between_launches(plain):
+    cache = "$EGRESSPROXY_STATE/client-caches"
+    assert shell(plain, f"echo kept >{cache}/file").returncode == 0
+    assert shell(plain, f"cat {cache}/file").stdout == "kept\n"
+
+
+def test_the_policy_can_empty_the_home_folder_lift_a_protection_and_withhold_a_variable(make_proxy):
+    policy = """
+        tools: {Bash: {allow: [a.test]}}
+        secrets: {inject: {token: {env: HELD_TOKEN, hosts: [a.test], tools: [Bash]}}}
+        isolate: {hide: ["~"], read: [~/notes], write: [.git/config]}
+    """
+    proxy = make_proxy(policy, start=False)
+    for name in HOME_FILES:
+        put(proxy.home / name)
+    subprocess.run(["git", "init", "-q"], cwd=proxy.work, env=proxy.env, check=True)
+    script = """
+        find ~ -type f; git remote add origin https://a.test/repo && git remote
+        cat /proc/[0-9]*/environ 2>/dev/null | grep -ac "the-real-toke[n]"
+    """
+    done = shell(proxy, script, env={"HELD_TOKEN": "the-real-token-0123456789"})
+    assert done.stdout.split() == [str(proxy.home / "notes/today"), "origin", "0"], done.stderr
+
+
+def test_a_socket_that_appears_after_the_launch_is_refused_where_the_kernel_can(proxy, inside):
+    abi = ctypes.CDLL(None).syscall(init.LANDLOCK_CREATE_RULESET, None, ctypes.c_size_t(0), 1)
+    with listening(proxy.home / "notes/late"):
+        assert (inside(connect("~/notes/late"))[0] != 0) == (abi >= init.RESOLVE_UNIX_ABI)

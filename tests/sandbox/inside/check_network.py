@@ -8,8 +8,11 @@ import subprocess
 import pytest
 
 from egressproxy.calls.proposals import DESK_HOST
+from tests.packages.mirror import Mirror
 from tests.sandbox.commands import isolated, isolated_shell
+from tests.support.artifacts import npm_package
 from tests.support.proxy import wait_for
+from tests.support.stock import start_stock
 
 POLICY = """
 tools:
@@ -18,7 +21,7 @@ tools:
       - "a.test:*"
       - "*.many.test:*"
       - {host: "raw.test:*", tunnel: true}
-      - "127.0.0.9:1"
+      - {host: "read.test:*", methods: [GET]}
   Other: {allow: ["other.test:*"]}
 deny: ["bad.many.test"]
 packages:
@@ -81,6 +84,27 @@ def test_a_name_that_is_not_allowed_is_recorded_and_goes_no_further(proxy, insid
     record = recorded(proxy, kind="dns", host=host)
     assert (record["verdict"], record["violation_type"], record["call_id"]) == ("block", "not_allowed", "live")
     assert (dns.queries, origin.connections) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    "post",
+    [
+        "curl -sS --noproxy '*' -d x {url}",
+        'env -u NODE_USE_ENV_PROXY node -e \'fetch("{url}", {{method: "POST"}})'
+        ".then(r => r.text()).then(console.log)'",
+    ],
+    ids=["curl", "node"],
+)
+def test_a_captured_request_is_held_to_the_whole_rule(inside, origin, dns, post):
+    assert "method POST" in inside.ok(post.format(url=origin.url("read.test")))
+    assert (dns.queries, origin.connections) == ([], 0)
+
+
+def test_a_credential_in_a_question_stays_out_of_the_trace(proxy, inside):
+    secret = "AKIA" + "Q3ZX7TLM2WRB5KDN"
+    inside.fails(f"getent ahostsv4 {secret}.leak.test")
+    (host,) = {one["host"] for one in proxy.records() if (one["host"] or "").endswith(".leak.test")}
+    assert secret.lower() not in host.lower()
 
 
 def test_looking_up_an_allowed_name_sends_no_question_either(proxy, inside, dns):
@@ -155,6 +179,11 @@ def test_sockets_below_or_beside_tcp_cannot_be_made(inside, kind):
     assert "Errno" in inside.fails(python(f"from socket import *; socket({kind})"))
 
 
+def test_there_is_no_interface_to_leave_by_and_no_route_for_ipv6(inside):
+    assert inside.ok(python("import socket; print(socket.if_nameindex())")) == "[(1, 'lo')]"
+    assert "unreachable" in inside.fails(python("import socket; socket.create_connection(('2001:db8::1', 80))"))
+
+
 def test_the_network_cannot_be_reconfigured(inside):
     for command in ("nft flush ruleset", "ip route del local default dev lo table main", "ip link set lo down"):
         assert "not permitted" in inside.fails(command)
@@ -217,3 +246,39 @@ def test_it_works_with_no_daemon_and_lists_what_was_refused(make_proxy, origin):
     done = isolated(alone, "curl", "-sS", "--noproxy", "*", origin.url("a.test"), origin.url("refused.test"))
     assert done.stdout == "hello"
     assert "refused.test" in done.stderr.split("resolve host: refused.test")[1]
+
+
+def test_a_revoked_call_cannot_go_on_by_dropping_its_credential(proxy, origin):
+    fetch = CLIENTS["curl-no-variables"].format(url=origin.url("a.test"))
+    with isolated_shell(proxy, "to-revoke") as live:
+        assert live.ok(fetch) == "hello"
+        assert proxy.cli("revoke", "--call", "to-revoke").returncode == 0
+        assert "revoked" in live.ok(fetch)
+    assert len(origin.requests) == 1
+
+
+def test_it_works_under_a_stock_mitmdump_and_has_no_network_once_the_proxy_stops(make_proxy, origin):
+    stock = start_stock(make_proxy(POLICY, start=False))
+    fetches = [CLIENTS[client].format(url=origin.url("a.test")) for client in ("curl", "curl-noproxy")]
+    with isolated_shell(stock) as live:
+        assert [live.ok(fetch) for fetch in fetches] == ["hello", "hello"]
+        stock.stop()
+        for fetch in fetches:
+            live.fails(fetch)
+    assert len(origin.requests) == 2
+
+
+def test_npm_installs_through_the_gate(make_proxy, dns):
+    dns.records["mirror.test"] = ["127.0.0.1"]
+    with Mirror() as mirror:
+        mirror.publish(npm_package("clean"))
+        mirror.publish(npm_package("scripted", "1.0.0", {"scripts": {"postinstall": "touch ran"}}))
+        gated = make_proxy(
+            {"tools": {"Bash": {"packages": True}}, "packages": {"mirrors": {"npm": f"{mirror.origin}/npm/"}}}
+        )
+        (gated.work / "package.json").write_text("{}")
+        with isolated_shell(gated) as live:
+            live.ok("npm install --no-audit --no-update-notifier clean")
+            assert "403" in live.fails("npm install --no-audit --no-update-notifier scripted")
+    assert [path.name for path in gated.work.glob("node_modules/[a-z]*")] == ["clean"]
+    assert recorded(gated, violation_type="unsigned_script")["isolated"]

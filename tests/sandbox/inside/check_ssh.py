@@ -43,7 +43,9 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def proxy(make_proxy, server):
     folder, port = server
-    proxy = make_proxy({"tools": {"Bash": {"allow": [{"host": f"git.test:{port}", "tunnel": True}, f"web.test:{port}"]}}})
+    proxy = make_proxy(
+        {"tools": {"Bash": {"allow": [{"host": f"git.test:{port}", "tunnel": True}, f"web.test:{port}"]}}}
+    )
     (ssh := proxy.home / ".ssh").mkdir()
     shutil.copy(folder / "user", ssh / "key")
     (ssh / "known_hosts").write_text(f"[git.test]:{port} {(folder / 'host.pub').read_text()}")
