@@ -31,7 +31,8 @@ class Enforcement:
         headers = ex.response_headers = flows.headers_from(response)
         ex.status, received = response.data.status_code, headers.pairs
         if ex.status == 101 and not (ex.websocket and headers.get("upgrade").lower() == "websocket"):
-            raise Refused(Refusal(Violation.PROTOCOL_NOT_ALLOWED, "the origin switched to a protocol that is not checked"))
+            detail = "the origin switched to a protocol that is not checked"
+            raise Refused(Refusal(Violation.PROTOCOL_NOT_ALLOWED, detail))
         # It would invite the client to go around the proxy over QUIC.
         headers.remove("alt-svc")
         if ex.status == 304:

@@ -33,7 +33,7 @@ def learn(
     policy = settings.load_policy()
     if output:
         require_operator("write a baseline")
-        if output.exists() and "baseline:" not in output.read_text(errors="replace") or _same(output, policy.path):
+        if (output.exists() and "baseline:" not in output.read_text(errors="replace")) or _same(output, policy.path):
             raise EgressError(f"{output} is not a baseline file, and would be replaced. Name another.")
     skipped: dict[str, str] = {}
     with Reader(settings.state) as reader:

@@ -17,7 +17,9 @@ DEFAULT_TTL = 3600.0
 _MAX_TTL = 10 * 365 * 86400
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("tool", "call_id", "session", "summary"), str),
-    **{"ttl": str | int | float, "pid": int, "standing": bool},
+    "ttl": str | int | float,
+    "pid": int,
+    "standing": bool,
 }
 
 
@@ -40,12 +42,9 @@ def routes(services: Services, refresh_policy: Callable[[], Awaitable[None]]) ->
             summary=asked.get("summary"),
             standing=asked.get("standing", False),
         )
-        return web.json_response(
-            {
-                **{"call_id": call.call_id, "tool": call.tool, "session": call.session, "key": call.key},
-                **{"proxy_url": services.proxy_url(call), "env": services.variables(call.tool, call)},
-            }
-        )
+        names = {"call_id": call.call_id, "tool": call.tool, "session": call.session, "key": call.key}
+        access = {"proxy_url": services.proxy_url(call), "env": services.variables(call.tool, call)}
+        return web.json_response(names | access)
 
     async def close_call(request: web.Request) -> web.Response:
         call_id, only = request.match_info["id"], request.query.get("key")

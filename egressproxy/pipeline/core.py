@@ -208,7 +208,7 @@ class Pipeline:
         refusals = [self.services.calls.lapsed(key) if key else None]
         if policy is not ex.policy:
             refusals.append(_unless_granted(ex, _decide(policy, ex)))
-            refusals.append(ex.route and ex.route.refusal_under(policy))
+            refusals.append(ex.route.refusal_under(policy) if ex.route else None)
         for refusal in refusals:
             if refusal and stands(policy, refusal):
                 ex.abort(refusal)

@@ -99,7 +99,10 @@ def test_a_background_job_is_blamed_on_its_closed_call_until_that_lapses(proxy, 
 
 
 def test_a_call_ends_when_its_process_is_killed(proxy, origin):
-    code = "import egressproxy, time\nwith egressproxy.Client().call('Bash', 'orphan') as c: print(c.proxy_url, flush=True); time.sleep(99)"
+    code = (
+        "import egressproxy, time\n"
+        "with egressproxy.Client().call('Bash', 'orphan') as c: print(c.proxy_url, flush=True); time.sleep(99)"
+    )
     with subprocess.Popen([sys.executable, "-c", code], env=proxy.env, stdout=subprocess.PIPE, text=True) as owner:
         proxy_url = owner.stdout.readline().strip()
         owner.kill()
