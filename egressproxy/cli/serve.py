@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ import click
 from egressproxy.cli.options import ADDRESS, DURATION, Settings, common_options, policy_key_option
 from egressproxy.engine.config import Config
 from egressproxy.state import default_policy
+from egressproxy.text import timestamp
 
 if TYPE_CHECKING:
     from egressproxy.engine.daemon import Daemon
@@ -50,7 +52,8 @@ def command(settings: Settings, policy_key: Path | None, log_format: str, **opti
 def _announce_as_json(daemon: "Daemon") -> None:
     services = daemon.services
     facts = {"message": "listening", "proxy_url": services.proxy_url(), "policy_digest": services.policy.digest}
-    click.echo(json.dumps(facts | {"ca_bundle": str(services.trust.bundle)} | daemon.urls))
+    stamp = {"time": timestamp(), "level": "info", "pid": os.getpid()}
+    click.echo(json.dumps(stamp | facts | {"ca_bundle": str(services.trust.bundle)} | daemon.urls))
 
 
 def _announce(daemon: "Daemon") -> None:

@@ -67,7 +67,7 @@ class Daemon:
                 self._metrics.draining = True
                 self._supervisor.cancel()
                 self._workers.release()
-                await self.front.drain(self.config.drain)
+                await self.front.drain(lambda: self.config.drain)
                 # The last outcomes are queued by the connections that have just been closed.
                 await asyncio.sleep(0.01)
 
@@ -102,7 +102,7 @@ class Daemon:
         for job in (shared.follow(), self._policies.watch(), self._keep_house()):
             await self._in_background(job)
         self._workers = Workers(replace(config, group=group, listener_fd=listener.fileno() if listener else None))
-        stack.push_async_callback(self._workers.stop)
+        stack.push_async_callback(self._workers.stop, lambda: self.config.drain)
         await self._workers.start()
         self._supervisor = asyncio.create_task(self._workers.supervise())
         if listener:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from egressproxy.calls.identity import Arrival
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _NO_ARRIVAL = Arrival()
 _EVICTION_AGE = 1.0
+_QUIET_SECONDS = 0.5
+"""In a drain, a connection that has carried nothing for this long is not about to."""
 
 
 class Front:
@@ -92,19 +95,26 @@ class Front:
             if visit.overdue(now, limits):
                 task.cancel()
 
-    async def drain(self, seconds: float) -> None:
-        """Take no more connections, give open requests this long to finish, then close all."""
+    async def drain(self, seconds: Callable[[], float]) -> None:
+        """Take no more connections, give open requests this long to finish, then close all. The time may change."""
         while self._listeners:
             listener = self._listeners.pop()
             asyncio.get_running_loop().remove_reader(listener.fileno())
             listener.close()
-        deadline = time.monotonic() + seconds
-        while any(not visit.idle for _, visit in self._visits.values()) and time.monotonic() < deadline:
+        started = time.monotonic()
+        last_busy = dict.fromkeys((visit for _, visit in self._visits.values()), started)
+        while self._visits and last_busy and (now := time.monotonic()) < started + seconds():
+            for visit, since in list(last_busy.items()):
+                if visit.wind_down():
+                    last_busy[visit] = now
+                elif now - since > _QUIET_SECONDS:
+                    visit.close_gently()
+                    del last_busy[visit]
             await asyncio.sleep(0.05)
         for _, visit in self._visits.values():
             visit.close_gently()
         if self._visits:
-            await asyncio.wait(self._visits, timeout=min(1.0, seconds))
+            await asyncio.wait(self._visits, timeout=min(0.25, seconds()))
         for task in self._visits:
             task.cancel()
         if self._visits:

@@ -1,5 +1,6 @@
 """Bytes from one socket to another, unread. On Linux they never leave the kernel."""
 
+import errno
 import fcntl
 import os
 import socket
@@ -13,13 +14,16 @@ _COPY = 256 * 1024
 _TURN = 4 * _PIPE
 """How much one relay moves before it lets the others run."""
 CAN_SPLICE = hasattr(os, "splice")
+_NO_SPLICE = (errno.ENOSYS, errno.EINVAL, errno.EPERM, errno.EOPNOTSUPP)
+"""What a kernel or a system-call filter answers when it does not splice sockets."""
 
 Count = Callable[[int], None]
 
 
 async def pump(source: socket.socket, sink: socket.socket, count: Count, *, splice: bool = CAN_SPLICE) -> None:
     """Move bytes until the source ends, then pass that end on. `count` sees each amount before it is sent."""
-    await (_splice if splice else _copy)(source, sink, count)
+    if not (splice and await _splice(source, sink, count)):
+        await _copy(source, sink, count)
     with suppress(OSError):
         sink.shutdown(socket.SHUT_WR)
 
@@ -66,19 +70,27 @@ class _Pipes:
 _pipes = _Pipes()
 
 
-async def _splice(source: socket.socket, sink: socket.socket, count: Count) -> None:
+async def _splice(source: socket.socket, sink: socket.socket, count: Count) -> bool:
+    """Returns False, with no byte lost, if the rest must be copied."""
     flags = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
     while True:
         await ready(source)
-        pipe, waiting, moved = _pipes.take(), 0, 0
+        try:
+            pipe, waiting, moved = _pipes.take(), 0, 0
+        except OSError:
+            return False  # No descriptor is left for a pipe.
         try:
             while moved < _TURN:
                 try:
                     waiting = os.splice(source.fileno(), pipe[1], _PIPE, flags=flags)
                 except BlockingIOError:
                     break
+                except OSError as error:
+                    if error.errno in _NO_SPLICE:
+                        return False
+                    raise
                 if not waiting:
-                    return
+                    return True
                 count(waiting)
                 moved += waiting
                 while waiting:

@@ -97,7 +97,7 @@ class Tunnel:
         try:
             async with asyncio.timeout(ex.policy.limits.header_timeout):
                 name = await hello.server_name(self._client)
-        except (ValueError, TimeoutError) as error:
+        except (ValueError, TimeoutError, EOFError) as error:
             refusal: Refusal | None = Refusal(Violation.NAME_MISMATCH, f"the TLS server name cannot be read: {error}")
         else:
             ex.names += [("SNI", name)] if name else []

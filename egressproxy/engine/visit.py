@@ -13,7 +13,7 @@ from egressproxy.errors import StoreError
 from egressproxy.mitm import hello
 from egressproxy.mitm.codecs import STARTS_LIKE_HTTP
 from egressproxy.mitm.link import Addon, Link
-from egressproxy.net.sockets import HeadTooLarge, linger, peek, read_head
+from egressproxy.net.sockets import HeadTooLarge, linger, peek, read_head, unacknowledged
 from egressproxy.pipeline.agreement import disagreement
 from egressproxy.pipeline.core import NeedsCredential, Pipeline
 from egressproxy.pipeline.exchange import Entrance, Exchange
@@ -48,10 +48,17 @@ class Visit:
             return now - self._tunnel.active > limits.idle_timeout
         return self._link.overdue(now, limits) if self._link else now - self._started > limits.header_timeout
 
+    def wind_down(self) -> bool:
+        """Ask the client to take its next request elsewhere. Returns whether anything is still on its way to it."""
+        if self._sock.fileno() < 0:
+            return False
+        if self._link:
+            self._link.closing = True
+        return not self.idle or bool(self._link and self._link.unsent()) or unacknowledged(self._sock) > 0
+
     def close_gently(self) -> None:
-        """Let the end of a last response reach the client first."""
-        if self._link and self._link.client.open:
-            self._link.client.close()
+        if self._link:
+            self._link.close_gently()
 
     async def serve(self) -> None:
         error = None

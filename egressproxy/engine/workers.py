@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+import signal
+import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from egressproxy.engine.config import Config
@@ -20,6 +23,7 @@ class Workers:
             for number in range(1, config.workers)
         ]
         self._children: list[Child] = []
+        self._released = 0.0
 
     async def start(self) -> None:
         self._children = [Child(config) for config in self._configs]
@@ -44,10 +48,18 @@ class Workers:
                     pause = min(pause * 2, _LONGEST_PAUSE)
 
     def release(self) -> None:
+        self._released = self._released or time.monotonic()
         for child in self._children:
             child.release()
 
-    async def stop(self) -> None:
+    async def stop(self, drain: Callable[[], float]) -> None:
+        """Each worker drains by itself. Whoever is left when that time is up, or is cut short, is told to stop now."""
         self.release()
+        while any(child.process.poll() is None for child in self._children):
+            if time.monotonic() >= self._released + drain():
+                break
+            await asyncio.sleep(0.05)
+        for child in self._children:
+            child.process.send_signal(signal.SIGINT)
         for child in self._children:
             await asyncio.to_thread(child.stop)

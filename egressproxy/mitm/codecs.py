@@ -142,6 +142,11 @@ class Http2Server(_http2.Http2Server):
     def unparsed(self) -> int:
         return 0
 
+    def go_away(self) -> bytes:
+        """Names the last request that was seen, so that the client can safely send any later one elsewhere."""
+        self.h2_conn.close_connection()
+        return self.h2_conn.data_to_send()
+
 
 class Http2Client(_http2.Http2Client):
     unsent = _unsent

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _BACKLOG = 512 * 1024
 _HARD_BACKLOG = 16 * 1024 * 1024
+_CLOSED_BY_US = "the proxy closed the connection"
 
 
 class Addon(Protocol):
@@ -53,6 +54,9 @@ class Link:
         """Request bytes that wait for a verdict or a connection."""
         self.held = 0
         """Request bytes that are collected to be checked whole."""
+        self._why_closed = "the client disconnected"
+        self.closing = False
+        """The proxy is stopping, so the connection ends with the requests that it carries."""
         self._writable = asyncio.Event()
         self._closed = asyncio.Event()
         self._depth = 0
@@ -66,6 +70,7 @@ class Link:
             await self._closed.wait()
         finally:
             if not self._closed.is_set():
+                self._why_closed = _CLOSED_BY_US
                 self.client.abort()
 
     def attach(self, peer: Peer) -> None:
@@ -88,7 +93,7 @@ class Link:
             return
         self._closed.set()
         for stream in list(self.streams.values()):
-            stream.client_left("the client disconnected")
+            stream.client_left(self._why_closed)
         for upstream in list(self.pool.peers):
             upstream.close()
 
@@ -110,6 +115,8 @@ class Link:
                 if peer.output:
                     peer.flush()
             self.regulate()
+            if self.closing and self.client.http2 and not (self.streams or self.unsent()):
+                self.close_gently()
 
     def deliver(self, peer: Peer, event: Any) -> None:
         if peer is self.client and type(event) is RequestHeaders:
@@ -131,7 +138,19 @@ class Link:
         self.client.output.append(error_reply(status, self.pipeline.services.trace.redactor.text(reason)).closing())
         self.client.close(linger=1)
 
+    def unsent(self) -> int:
+        return int(self.client.codec.unsent()) if self.client.open else 0
+
+    def close_gently(self) -> None:
+        """Let the end of a last response reach the client first."""
+        if self.client.open:
+            self._why_closed = _CLOSED_BY_US
+            if self.client.http2:
+                self.client.output.append(self.client.codec.go_away())
+            self.client.close()
+
     def abort(self) -> None:
+        self._why_closed = _CLOSED_BY_US
         for peer in (self.client, *self.pool.peers):
             peer.abort()
 

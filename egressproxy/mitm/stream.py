@@ -191,6 +191,8 @@ class Stream:
             self.link.addon.responseheaders(self.flow)
             if not self._over and ex.aborted is None:
                 self._answered = True
+                if self.link.closing and not client.http2 and ex.status != 101:
+                    event.response.headers["Connection"] = "close"
                 client.send(event)
             return
         last = kind is not events.ResponseData
@@ -237,6 +239,7 @@ class Stream:
             self._take_chunks()
             # A client that was never invited to send its body may or may not send it.
             close = not self._request_ended or ex.method == "CONNECT" or ex.flaw_status is not None
+            close = close or link.closing
             self.flow.response = flows.response_from(reply, ex, close=close)
             ex.status, self._answered = reply.status, True
             head = events.ResponseHeaders(self.id, self.flow.response)

@@ -1,8 +1,12 @@
 """Reading from a bare socket without taking more than is needed, so that the rest can go to TLS or to a relay."""
 
 import asyncio
+import fcntl
 import re
+import select
 import socket
+import sys
+import termios
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -22,6 +26,14 @@ def keep_alive(sock: socket.socket) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if hasattr(socket, "TCP_KEEPIDLE"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120)
+
+
+def unacknowledged(sock: socket.socket) -> int:
+    """Bytes that were sent and that the peer has not taken yet, or 0 where the system does not say."""
+    try:
+        return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    except OSError:
+        return 0
 
 
 async def ready(sock: socket.socket, *, write: bool = False) -> None:
@@ -54,9 +66,18 @@ async def peek(sock: socket.socket, enough: Callable[[bytes], object] = bool) ->
             return data
         if len(data) == MAX_HEAD:
             raise HeadTooLarge
+        if len(data) == seen and _hung_up(sock) and sock.recv(MAX_HEAD, socket.MSG_PEEK) == data:
+            raise EOFError("the peer closed the connection")
         # Unread bytes keep a socket readable, so there is no event to wait for.
         seen, pause = len(data), 0.001 if len(data) > seen else min(pause * 2, 0.5)
         await asyncio.sleep(pause)
+
+
+def _hung_up(sock: socket.socket) -> bool:
+    """Whether the peer has ended its half, which a read would show only after the unread bytes."""
+    poller = select.poll()
+    poller.register(sock, getattr(select, "POLLRDHUP", select.POLLHUP))
+    return bool(poller.poll(0))
 
 
 async def read_head(sock: socket.socket) -> bytes:
