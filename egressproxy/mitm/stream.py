@@ -189,6 +189,8 @@ class Stream:
         if kind is events.ResponseHeaders:
             self.flow.response = event.response
             self.link.addon.responseheaders(self.flow)
+            if ex.mask:
+                event.response.data.reason = ex.mask(event.response.data.reason)
             if not self._over and ex.aborted is None:
                 self._answered = True
                 if self.link.closing and not client.http2 and ex.status != 101:
@@ -205,6 +207,8 @@ class Stream:
             ex.bytes_in += len(data)
             client.send(events.ResponseData(self.id, data))
         if kind is events.ResponseTrailers:
+            if ex.mask:
+                event.trailers.fields = tuple((ex.mask(name), ex.mask(value)) for name, value in event.trailers.fields)
             client.send(event)
         elif last and ex.status == 101:
             self._websocket = WebSocketRelay(self)

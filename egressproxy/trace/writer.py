@@ -6,7 +6,6 @@ Everything passes through the redactor here, so no caller can store a secret by 
 import asyncio
 import logging
 import os
-import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -18,7 +17,7 @@ from egressproxy.state import State
 from egressproxy.store import open_backend
 from egressproxy.store.backend import Backend
 from egressproxy.store.shared import Shared
-from egressproxy.text import shorten, timestamp
+from egressproxy.text import shorten, storable, timestamp
 from egressproxy.trace.chain import Head, extend
 from egressproxy.trace.record import Record, new_id
 
@@ -34,7 +33,6 @@ _URLS = frozenset({"url", "rerouted_to"})
 _HEADERS = frozenset({"headers", "response_headers"})
 _TEXTS = frozenset({"host", "method", "detail", "error", "summary", "notes", "package"})
 _NAMES = frozenset({"session", "call_id", "tool", "host"})
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class _Pending(NamedTuple):
@@ -115,7 +113,7 @@ class Trace:
             elif name in _TEXTS:
                 value = self._redacted(value)
             if name in _NAMES and not value.isprintable():
-                value = _UNSTORABLE.sub("\ufffd", value)
+                value = storable(value)
             clean[name] = value
         return clean
 
