@@ -1,7 +1,7 @@
 """Review, export and verify on a large trace: `python -m benchmarks.trace_scale [--records N] [--store URL]`.
 
 The trace is measured at a tenth of its size and again in full, so the last columns show whether time grows in
-proportion and whether memory grows at all. It needs about 3 GB in TMPDIR, or an empty database.
+proportion and whether memory grows at all. `--records 1000000` needs about 3 GB in TMPDIR, or an empty database.
 """
 
 import argparse
@@ -121,14 +121,14 @@ def command_costs(state, only):
     environment = os.environ | {"EGRESSPROXY_STATE": str(state.root), "EGRESSPROXY_STORE": state.store or ""}
     environment |= {"EGRESSPROXY_POLICY": str(state.root.parent / "policy.yaml")}
     for name, arguments in commands.items():
-        if only is None or any(word in name.split() for word in only):
+        if only is None or name.split()[-1] in only:
             command = [sys.executable, "-S", "-c", MEASURE, sys.executable, "-m", "egressproxy", *arguments]
             yield name, tuple(map(float, subprocess.check_output(command, env=environment).split()))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=1_000_000)
+    parser.add_argument("--records", type=int, default=100_000)
     parser.add_argument("--store", help="an empty PostgreSQL database [default: SQLite]")
     parser.add_argument("--only", nargs="*", help="the formats or commands to time; with none, the queries alone")
     options = parser.parse_args()

@@ -59,8 +59,9 @@ class Proposals:
         self._shared, self._trace = shared, trace
 
     def all(self) -> list[Proposal]:
-        """The last week's, oldest first."""
-        return sorted((_read(value) for _, value in self._shared.items(_SPACE)), key=lambda one: one.time)
+        """The last week's, oldest first. Those of a newer release, as during a fleet's upgrade, are left to it."""
+        known = (value for _, value in self._shared.items(_SPACE) if value["version"] <= FORMAT)
+        return sorted(map(_read, known), key=lambda one: one.time)
 
     def waiting(self) -> list[Proposal]:
         return [proposal for proposal in self.all() if proposal.status == "waiting"]

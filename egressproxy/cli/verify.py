@@ -57,7 +57,7 @@ def _limits(findings: "Findings", outside: bool, bundle: bool) -> list[str]:
     uncovered = findings.events - findings.covered
     lines = [f"{plural(findings.checkpoints, 'checkpoint')} checked, covering {plural(findings.covered, 'event')}."]
     if uncovered:
-        risk = "rest on the bundle's signature alone" if bundle else "could have been rewritten or cut off unseen"
+        risk = "only the bundle's signature vouches for" if bundle else "could have been rewritten or cut off unseen"
         lines.append(f"Not covered by a checkpoint: {plural(uncovered, 'event')}, which {risk}.")
     if findings.pruned:
         lines.append(f"Signed prunes dropped {plural(findings.pruned, 'event')} from before {findings.pruned_before}.")

@@ -1,15 +1,17 @@
 """What a real proxy's trace gives a reviewer and a pipeline."""
 
+import os
 import signal
 import sqlite3
+import subprocess
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from tests.evidence.traces import findings, lines, output, run
 from tests.support import wire
-from tests.support.proxy import wait_for
+from tests.support.proxy import EGRESSPROXY, wait_for
 from tests.support.raw_server import RawServer, echo
 
 POLICY = 'tools: {default: {allow: ["ok.test:*", {host: "relay.test:*", tunnel: true}]}, Bash: {allow: ["ok.test:*"]}}'
@@ -34,6 +36,22 @@ def test_exit_code_fails_a_pipeline_only_when_something_that_matches_was_refused
     gate = ("log", "--blocked", "--exit-code")
     assert [run(proxy.state, *gate, "--session", name).exit_code for name in ("clean", "dirty")] == [0, 1]
     assert "no trace" in run(make_proxy(POLICY, start=False).state, *gate).error
+
+
+@pytest.mark.parametrize(("command", "title"), [("export", "Exporting"), ("verify", "Verifying")])
+def test_progress_is_shown_on_a_terminal_and_never_mixed_into_the_output(proxy, command, title):
+    ours, theirs = os.openpty()
+    with open(ours, "rb", 0) as terminal, (proxy.work / "out").open("w+") as out:
+        process = subprocess.Popen(
+            [*EGRESSPROXY, command], env=proxy.env | {"TERM": "xterm"}, stdout=out, stderr=theirs
+        )
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):
+            while chunk := terminal.read(4096):
+                shown += chunk
+    assert process.wait() == 0 and title.encode() in shown
+    assert title not in (proxy.work / "out").read_text()
 
 
 def test_a_proxy_stopped_while_a_verdict_waits_for_the_disk_leaves_one_record(make_proxy, dns):
