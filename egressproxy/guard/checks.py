@@ -112,6 +112,8 @@ def _landings(change: Change, protected: Protected, scene: Scene) -> Iterator[tu
     if not change.tree or os.path.isfile(change.origin or change.path):
         return
     real = os.path.realpath(change.path)
+    ordinary = (scene.site.real_home, os.path.realpath(scene.site.workspace or "/"))
+    settings_folder = os.path.basename(real).startswith(".") and real not in ordinary
     for path, place in protected.below(change.path):
         if change.remove:
             reached = os.path.lexists(path) and not place.everyday
@@ -121,8 +123,7 @@ def _landings(change: Change, protected: Protected, scene: Scene) -> Iterator[tu
                 yield path, place, read_text(copied)
             continue
         else:  # an archive's contents are unknown, so only unpacking right into a settings folder counts
-            ordinary = (scene.site.real_home, os.path.realpath(scene.site.workspace or "/"))
-            reached = os.path.dirname(path) == real and os.path.basename(real).startswith(".") and real not in ordinary
+            reached = settings_folder and os.path.dirname(path) == real
         if reached:
             yield path, place, None
             return

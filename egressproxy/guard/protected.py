@@ -9,7 +9,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 from egressproxy.guard.disk import read_text
 from egressproxy.guard.formats import Unreadable, settings
@@ -24,18 +25,73 @@ _IN_PROJECT = {place.path.lower().rstrip("/"): place for place in PLACES if plac
 _PROJECT_FILE = re.compile(f"/({'|'.join(re.escape(p) for p, place in _IN_PROJECT.items() if not place.folder)})$")
 _PROJECT_FOLDER = re.compile(f"/({'|'.join(re.escape(p) for p, place in _IN_PROJECT.items() if place.folder)})(/|$)")
 _SUBMODULE = re.compile(r"/\.git/(modules|worktrees)/.*/(hooks/[^/]+|config(\.worktree)?)$")
+_DEVICE = re.compile(r"/dev/[^/]+|")
 _NAMES_A_SOURCE = re.compile(r"index|find-links|insecure|source|\\[uUx]")
 
 
 def located(site: Site) -> Iterator[tuple[str, Place]]:
     """The fixed places, and the hooks folders that git's settings name."""
-    for path, place in anchored(site):
-        yield path, place
-        if place.format == "git" and "hookspath" in (text := read_text(path) or "").lower():
+    yield from anchored(site)
+    yield from ((folder, _HOOKS) for folder in _hooks_folders(site))
+
+
+def _hooks_folders(site: Site) -> Iterator[str]:
+    for path, place in _layout(site).git_files:
+        if "hookspath" in (text := read_text(path) or "").lower():
             folder = settings(text, place).get("core.hookspath", "").replace("~", site.home, 1)
             folder = os.path.normpath(os.path.join(site.workspace or "", folder))
             if os.path.isabs(folder) and folder not in ("/dev/null", "/", site.home, site.workspace):
-                yield folder, _HOOKS
+                yield folder
+
+
+@dataclass
+class _Node:
+    """The places as a tree, so that one missing folder spares the system calls for all that would be in it."""
+
+    place: Place | None = None
+    children: dict[str, "_Node"] = field(default_factory=dict)
+
+    def add(self, path: str, place: Place) -> "_Node":
+        node = self
+        for name in filter(None, path.split("/")):
+            node = node.children.setdefault(name, _Node())
+        node.place = place
+        return self
+
+    def linked(self, real: str = "", moved: bool = False) -> Iterator[tuple[str, Place]]:
+        """Where links lead the places below this node, which is at `real`. `moved`: a link led here."""
+        if self.place and moved:
+            yield real, self.place
+        if self.place and self.place.folder:
+            with suppress(OSError), os.scandir(real) as listing:
+                yield from [(os.path.realpath(entry.path), self.place) for entry in listing if entry.is_symlink()]
+        for name, child in self.children.items():
+            path = f"{real}/{name}"
+            if moved or os.access(path, os.F_OK, follow_symlinks=False):
+                link = os.path.islink(path)
+                yield from child.linked(os.path.realpath(path).rstrip("/") if link else path, moved or link)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What follows from a site alone, whatever is on disk."""
+
+    index: dict[str, tuple[str, Place]]
+    tree: _Node
+    git_files: list[tuple[str, Place]]
+
+
+def _layout(site: Site) -> _Layout:
+    return _cached_layout(site.home, site.workspace, site.system, tuple(site.environment.items()))
+
+
+@lru_cache(maxsize=64)
+def _cached_layout(home: str, workspace: str | None, system: str, environment: tuple[tuple[str, str], ...]) -> _Layout:
+    places, tree = list(anchored(Site(home, workspace, system, dict(environment)))), _Node()
+    for path, place in places:
+        tree.add(path, place)
+    index = {path.lower(): (path, place) for path, place in places}
+    return _Layout(index, tree, [(path, place) for path, place in places if place.format == "git"])
 
 
 class Protected:
@@ -43,7 +99,6 @@ class Protected:
 
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
-        self._folders: dict[str, tuple[str, dict[str, bool] | None]] = {"/": ("/", None)}
 
     def place_of(self, path: str) -> tuple[str, Place] | None:
         """The protected path that a write to `path` would change."""
@@ -81,32 +136,12 @@ class Protected:
 
     @cached_property
     def _index(self) -> dict[str, tuple[str, Place]]:
-        index = {}
-        for path, place in located(self._scene.site):
-            real, entries = self._resolve(path, list_it=place.folder)
-            links = [os.path.realpath(f"{real}/{name}") for name, link in (entries or {}).items() if link]
-            # A masked systemd unit is a link to /dev/null.
-            for spelling in (path, real, *(link for link in links if not link.startswith("/dev/"))):
-                if spelling != "/dev/null":
-                    index[spelling.lower()] = (spelling, place)
-        return index
-
-    def _resolve(self, path: str, list_it: bool) -> tuple[str, dict[str, bool] | None]:
-        """realpath, sparing the system calls for the many places whose folder does not exist."""
-        if path in self._folders and not list_it:
-            return self._folders[path]
-        parent, _, name = path.rpartition("/")
-        real_parent = self._resolve(parent or "/", list_it=False)[0] if path != "/" else "/"
-        real = f"{real_parent.rstrip('/')}/{name}"
-        exists = os.access(real, os.F_OK, follow_symlinks=False)
-        if exists and os.path.islink(real):
-            real = os.path.realpath(real)
-        entries = None
-        if exists and list_it:
-            with suppress(OSError), os.scandir(real) as listing:
-                entries = {entry.name: entry.is_symlink() for entry in listing}
-        self._folders[path] = (real, entries)
-        return real, entries
+        layout = _layout(self._scene.site)
+        others = list(layout.tree.linked())
+        for folder in _hooks_folders(self._scene.site):
+            others += [(folder, _HOOKS), *_Node().add(folder, _HOOKS).linked()]
+        # A masked systemd unit is a link to /dev/null.
+        return layout.index | {path.lower(): (path, place) for path, place in others if not _DEVICE.fullmatch(path)}
 
     def _hard_link(self, path: str) -> tuple[str, Place] | None:
         with suppress(OSError):

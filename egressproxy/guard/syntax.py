@@ -1,9 +1,9 @@
 """Finds the first syntax error in a file. A wrong refusal costs more than a missed error, so doubt passes."""
 
-import ast
 import json
 import os
 import re
+import symtable
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,6 @@ _PYTHON = Language(tree_sitter_python.language())
 _JAVASCRIPT = Language(tree_sitter_javascript.language())
 _TYPESCRIPT = Language(tree_sitter_typescript.language_typescript())
 _TSX = Language(tree_sitter_typescript.language_tsx())
-_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 _COMMENTS_ALLOWED = re.compile(
     r"(^|/)(\.(vscode|devcontainer|zed|gemini|cursor)/.*|Code/User/.*|[tj]sconfig.*|\.eslintrc.*|\.?devcontainer|deno"
@@ -67,7 +66,7 @@ def _is_template(path: str, text: str) -> bool:
 def _python(text: str) -> Problem | None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            ast.parse(text)
+            symtable.symtable(text, "<edit>", "exec")  # the parser of `ast`, without building its objects
     except SyntaxError as error:
         if not isinstance(error, IndentationError) and _NEWER_PYTHON.search(error.text or ""):
             line = error.text or ""
@@ -106,8 +105,10 @@ def _toml(text: str) -> Problem | None:
 def _yaml(text: str) -> Problem | None:
     try:
         # Events only: a tag such as !Ref is the reader's business, and nothing is built from an alias.
-        for _ in yaml.parse(text, _YAML_LOADER):
-            pass
+        if yaml.__with_libyaml__:
+            yaml.CSafeLoader(text).raw_parse()
+        else:
+            list(yaml.parse(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         return Problem(mark.line + 1 if mark else 1, mark.column + 1 if mark else 1, error.problem or "invalid YAML")

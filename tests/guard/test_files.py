@@ -174,6 +174,15 @@ def test_links_do_not_hide_a_protected_file_in_either_direction(scratch):
     assert not scratch.write("dotfiles/config/readme", "b")
 
 
+def test_a_linked_folder_protects_what_is_not_in_it_yet_and_a_masked_unit_protects_nothing(scratch):
+    (scratch.root / "dotfiles").mkdir()
+    assert not scratch.write(scratch.root / "dotfiles/autostart/a.desktop", "a")
+    (scratch.home / ".config").symlink_to(scratch.root / "dotfiles")
+    assert scratch.write(scratch.root / "dotfiles/autostart/a.desktop", "a")
+    put(scratch.home / ".config/systemd/user/a.service", "").with_name("masked.service").symlink_to("/dev/null")
+    assert not scratch.judge("cp a /dev/null")
+
+
 def test_breaking_a_settings_file_counts_as_removing_its_hooks(scratch):
     assert "protected_path" in checks(scratch.write(put(scratch.home / ".claude/settings.json", HOOK), "{"))
 
