@@ -1,14 +1,14 @@
 """mitmproxy's protocol state machines, with limits added and per-stream memory released."""
 
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, cast
 
 import h11
-from h11._readers import ChunkedReader
-from mitmproxy import connection
+from h11._readers import ChunkedReader, ContentLengthReader
+from mitmproxy import connection, http
 from mitmproxy.net.http import http1
 from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.context import Context
@@ -24,6 +24,9 @@ MAX_STREAMS = 100
 STARTS_LIKE_HTTP = re.compile(rb"[\r\n]*(?:[A-Za-z][A-Za-z_-]{0,23}(?: [!-~]| ?\Z)|\Z)")
 # All that the state machines read of mitmproxy's options. None comes from the user.
 _OPTIONS = SimpleNamespace(validate_inbound_headers=True, normalize_outbound_headers=True, http2_ping_keepalive=0)
+
+# A debugging aid that `python -O` leaves out too: it checks the Python type of each field, for 8% of a request's time.
+http.MessageData.__post_init__ = lambda self: None  # type: ignore[method-assign]
 
 
 def context(client: connection.Client, server: connection.Server) -> Context:
@@ -63,7 +66,20 @@ def _body_reader(size: int | None) -> Any:
     return _ChunkedReader() if size is None else _http1.make_body_reader(size)
 
 
+def _handle_event(codec: _http1.Http1Connection, event: events.Event) -> Iterable[commands.Command]:
+    """The middle of a body of known length skips the parser's buffer, which would copy it three times."""
+    if type(event) is events.DataReceived and codec.state == codec.read_body and not codec.buf:
+        reader = codec.body_reader
+        if type(reader) is ContentLengthReader and 0 < len(event.data) < reader._remaining:
+            assert codec.stream_id
+            reader._remaining -= len(event.data)
+            return (ReceiveHttp(codec.ReceiveData(codec.stream_id, event.data)),)
+    return _http1.Http1Connection._handle_event(codec, event)
+
+
 class Http1Server(_http1.Http1Server):
+    _handle_event = _handle_event  # type: ignore[assignment]
+
     def read_headers(self, event: events.ConnectionEvent) -> Commands:
         if not isinstance(event, events.DataReceived):
             yield commands.CloseConnection(self.conn)
@@ -94,6 +110,8 @@ class Http1Server(_http1.Http1Server):
 
 
 class Http1Client(_http1.Http1Client):
+    _handle_event = _handle_event  # type: ignore[assignment]
+
     def read_headers(self, event: events.ConnectionEvent) -> Commands:
         if not (isinstance(event, events.DataReceived) and self.request and self.stream_id):
             yield from super().read_headers(event)

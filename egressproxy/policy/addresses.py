@@ -26,6 +26,7 @@ _NOT_PUBLIC = _networks("192.0.0.0/24", "192.88.99.0/24", "fec0::/10", "64:ff9b:
 _IPV4_IN_LOW_BITS = _networks("::ffff:0:0/96", "::ffff:0:0:0/96", "64:ff9b::/96", "::/96")
 
 
+@lru_cache(maxsize=4096)
 def unwrapped(text: str) -> Address:
     """The IPv4 address that an IPv6 address leads to, if it carries one."""
     address = ipaddress.ip_address(text.partition("%")[0])
@@ -45,6 +46,7 @@ def classify(text: str) -> str:
     return "public" if address.is_global and not any(address in network for network in _NOT_PUBLIC) else "private"
 
 
+@lru_cache(maxsize=4096)
 def is_private_range(network: Network) -> bool:
     """Only a range that lies within private space grants private addresses: 0.0.0.0/0 does not."""
     ends = (network.network_address, network.broadcast_address)

@@ -4,27 +4,37 @@ Each test drives the real upstream code, and names the behaviour that must hold.
 """
 
 import ast
+import asyncio
 import inspect
+import itertools
+import re
 import ssl
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import h2.config
 import h2.connection
 import h2.events
 import h2.settings
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from mitmproxy import http, options
+from mitmproxy.addons.block import Block
+from mitmproxy.addons.clientplayback import ReplayHandler
 from mitmproxy.addons.proxyserver import Proxyserver
 from mitmproxy.connection import Client, ConnectionState, Server
 from mitmproxy.net.http import http1
 from mitmproxy.proxy import commands, events, mode_servers
+from mitmproxy.proxy import server as proxy_server
 from mitmproxy.proxy.context import Context
 from mitmproxy.proxy.layers import http as http_layer
 from mitmproxy.proxy.layers.http import _events as ev
 from mitmproxy.proxy.layers.http import _http1, _http2
 from mitmproxy.proxy.layers.http._base import ReceiveHttp
 from mitmproxy.proxy.layers.tls import get_client_hello, parse_client_hello
+from mitmproxy.proxy.mode_specs import ProxyMode
 
 import egressproxy
 from egressproxy.mitm import codecs, flows
@@ -33,10 +43,10 @@ from egressproxy.net.sockets import MAX_HEAD
 PUBLIC = {"mitmproxy": {"connection", "ctx", "exceptions", "http"}}
 PUBLIC_MODULES = {"mitmproxy.addonmanager", "mitmproxy.connection", "mitmproxy.flow", "mitmproxy.http"}
 COVERED = {
-    "h11._readers": {"ChunkedReader"},
+    "h11._readers": {"ChunkedReader", "ContentLengthReader"},
     "mitmproxy.net.http": {"http1"},
     "mitmproxy.net.http.validate": {"validate_headers"},
-    "mitmproxy.proxy": {"commands", "events", "mode_servers"},
+    "mitmproxy.proxy": {"commands", "events", "mode_servers", "server"},
     "mitmproxy.proxy.context": {"Context"},
     "mitmproxy.proxy.layers": {"http"},
     "mitmproxy.proxy.layers.http": {"_events", "_http1", "_http2"},
@@ -230,6 +240,31 @@ def test_a_close_ends_a_body_only_if_it_had_no_length(length, last):
     assert kinds(client.handle(events.ConnectionClosed(client.codec.conn))) == [last]
 
 
+@given(st.integers(1, 60), st.lists(st.integers(1, 30), min_size=1, max_size=8))
+def test_a_body_ends_at_its_length_however_it_is_cut(length, cuts):
+    server, body, reports = Driver(codecs.Http1Server), (GET * 2)[:length], []
+    data = b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s%s" % (length, body, GET)
+    for size in itertools.cycle(cuts):
+        reports += server.feed(data[:size])
+        if not (data := data[size:]):
+            break
+    head, *parts, end = reports
+    assert (type(head), b"".join(part.data for part in parts)) == (ev.RequestHeaders, body)
+    assert (type(end), server.codec.unparsed()) == (ev.RequestEndOfMessage, len(GET))
+
+
+def test_the_methods_that_are_replaced_do_only_what_their_replacements_assume():
+    assert codecs.Http1Server.__base__._handle_event is _http1.Http1Connection._handle_event
+    assert codecs.Http1Client.__base__._handle_event is _http1.Http1Connection._handle_event
+    source = ast.parse(inspect.getsource(http.MessageData))
+    (method,) = (node for node in ast.walk(source) if getattr(node, "name", "") == "__post_init__")
+    assert {ast.unparse(node.func) for node in ast.walk(method) if isinstance(node, ast.Call)} == {
+        "fields",
+        "getattr",
+        "typecheck.check_option_type",
+    }
+
+
 def test_after_a_101_bytes_are_reported_as_data_and_never_passed_on_unseen():
     server, client = Driver(codecs.Http1Server), asking()
     server.feed(GET)
@@ -340,13 +375,40 @@ def test_a_client_hello_is_recognised_only_when_whole_and_shows_its_raw_extensio
 
 def test_every_mode_of_a_stock_mitmproxy_enters_through_the_method_that_is_taken_over():
     base = mode_servers.ServerInstance
-    assert list(inspect.signature(base.handle_stream).parameters) == ["self", "reader", "writer"]
     modes = [kind for kind in vars(mode_servers).values() if inspect.isclass(kind) and issubclass(kind, base)]
     assert len(modes) > 5 and all(kind.handle_stream is base.handle_stream for kind in modes)
-    # Nothing else there starts mitmproxy's own forwarding.
-    assert inspect.getsource(mode_servers).count(".handle_client(") == 1
-    assert ".handle_client(" in inspect.getsource(base.handle_stream)
-    assert Proxyserver().listen_addrs() == []
+    source = inspect.getsource(base.handle_stream)
+    assert "ProxyConnectionHandler(" in source
+    # An earlier await would let the transport read bytes that the copy of its socket then lacks.
+    assert re.findall(r"await (.*)", source) == ["handler.handle_client()"]
+
+
+def test_a_stock_handler_holds_its_client_where_the_takeover_looks():
+    writer = SimpleNamespace(get_extra_info=lambda name, default=None: default or ("127.0.0.1", 1))
+
+    async def handler():
+        return mode_servers.ProxyConnectionHandler(None, None, writer, options.Options(), ProxyMode.parse("regular"))
+
+    made = asyncio.run(handler())
+    assert made.transports[made.client].writer is writer and made.client.error is None
+    assert list(inspect.signature(Block.client_connected).parameters) == ["self", "client"]
+    assert not inspect.iscoroutinefunction(Block.client_connected)
+
+
+def test_a_stock_mitmproxy_opens_connections_only_in_the_method_that_is_taken_over():
+    opens = re.compile(r"asyncio\.open_connection\(|open_udp_connection\(")
+    own = opens.findall(inspect.getsource(proxy_server.ConnectionHandler.open_connection))
+    assert own and own == opens.findall(inspect.getsource(proxy_server))
+    for kind in (mode_servers.ProxyConnectionHandler, ReplayHandler):
+        assert kind.open_connection is proxy_server.ConnectionHandler.open_connection
+    assert inspect.iscoroutinefunction(proxy_server.ConnectionHandler.server_event)
+    assert events.OpenConnectionCompleted(commands.OpenConnection(Server(address=None)), "why").reply == "why"
+
+
+def test_the_stock_listeners_can_be_listed_and_started_again():
+    addon = Proxyserver()
+    assert (addon.listen_addrs(), addon.is_running) == ([], False)
+    assert inspect.iscoroutinefunction(addon.setup_servers) and inspect.iscoroutinefunction(addon.servers.update)
 
 
 def test_the_hooks_that_show_a_flow_have_the_names_that_addons_implement():
