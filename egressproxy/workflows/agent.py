@@ -59,7 +59,7 @@ def run_agent(client: Client, state: State, program: str, setup: Setup, session:
     _check_policy(client, setup, warn)
     summary = shlex.join([program, *setup.args])
     call = client.open_call(AGENT_TOOL, None, session, summary=summary, standing=True, pid=os.getpid())
-    with private_folder() as folder:
+    with private_folder(None if setup.isolated else state) as folder:
         hook_socket = folder / "hook.sock"
         shell_env = client.request("GET", "/v1/agents/shell-variables") | {MARKER: "none"}
         plan = adapter.plan(replace(setup, shell_env=shell_env), folder, hook_socket)
@@ -95,15 +95,18 @@ def run_agent(client: Client, state: State, program: str, setup: Setup, session:
 
 
 @contextmanager
-def private_folder() -> Iterator[Path]:
-    """Out of the state folder, which isolation hides, and if possible out of /tmp, which agents may write to."""
-    places = (os.environ.get("XDG_RUNTIME_DIR"), tempfile.gettempdir())
+def private_folder(state: State | None = None) -> Iterator[Path]:
+    """For scripts that run outside an agent's own sandbox, which lets commands write to /tmp. So /tmp comes last.
+
+    Under isolation give no `state`: it is hidden there, and commands have a /tmp of their own.
+    """
+    places = (os.environ.get("XDG_RUNTIME_DIR"), state and str(state.folder("launches")), tempfile.gettempdir())
     usable = [
         p for p in places if p and os.access(p, os.W_OK) and not os.statvfs(p).f_flag & getattr(os, "ST_NOEXEC", 0)
     ]
     if not usable:
         raise EgressError(
-            f"Scripts cannot run from {places[1]}, which is mounted noexec. Set TMPDIR to another folder."
+            f"Scripts cannot run from {places[-1]}, which is mounted noexec. Set TMPDIR to another folder."
         )
     with tempfile.TemporaryDirectory(prefix="egressproxy-", dir=usable[0]) as name:
         yield Path(name).resolve()
