@@ -83,7 +83,8 @@ class NameServer:
         await self._services.shared.sync()
         policy, name = self._services.policy, question.name
         local = name == "localhost" or name.endswith(".localhost")
-        decision = Decision() if local else self._decide(policy, name)
+        who = self._who(policy, name)
+        decision = Decision() if local else self._decide(policy, who["tool"], name)
         refusal = decision.refusal
         blocked = refusal is not None and not (policy.audit and refusal.relaxable)
         address = None
@@ -92,7 +93,7 @@ class NameServer:
         await self._services.trace.record(
             "dns",
             "block" if blocked else "would_block" if refusal else "allow",
-            **self._who(),
+            **who,
             method=question.type,
             host=name,
             violation_type=refusal and refusal.violation.value,
@@ -102,14 +103,13 @@ class NameServer:
         )
         return question.no_such_name() if blocked else question.answer(address)
 
-    def _decide(self, policy: Policy, name: str) -> Decision:
+    def _decide(self, policy: Policy, own: str, name: str) -> Decision:
         """Could any request to this name be allowed? The connection that follows is judged in full."""
         try:
             if is_address(canonical_host(name)):
                 raise BadName(f"{name!r} is an address, not a host name")
         except BadName as error:
             return Decision(refusal=Refusal(Violation.NOT_ALLOWED, str(error), firm=True))
-        own = self._claim.tool
         # A fetch runs in the agent's own process, and some agents look the name up before they ask the proxy.
         for tool in (own, FETCH_TOOL) if own == AGENT_TOOL else (own,):
             decision = decide_host(policy, tool, name)
@@ -129,15 +129,20 @@ class NameServer:
         approvals = Approvals(shared, [key] if key else []).all()
         return any(one.tool == tool and one.rule and one.spec.rule.host.matches(name) for one in approvals)
 
-    def _who(self) -> dict[str, Any]:
+    def _who(self, policy: Policy, name: str) -> dict[str, Any]:
         claim = self._claim
         who: dict[str, Any] = {"tool": claim.tool, "session": claim.session, "isolated": True}
         if claim.call_id:
             return who | {"call_id": claim.call_id, "attribution": "namespace"}
         view = self._services.shared.get(windows.SPACE, claim.session or "")
         calls = [call["id"] for call in view["calls"] if call["tool"] == claim.tool] if view else []
+        evidence = "window"
+        # A fetch may end at its look-up. The refusal must then reach that call, and not suggest widening `agent`.
+        fetches = windows.fetches_of(view, name) if claim.tool == AGENT_TOOL else ()
+        if fetches and decide_host(policy, AGENT_TOOL, name).refusal:
+            who["tool"], calls, evidence = FETCH_TOOL, list(fetches), "matched"
         if len(calls) == 1:
-            return who | {"call_id": calls[0], "attribution": "window"}
+            return who | {"call_id": calls[0], "attribution": evidence}
         return who | {"candidates": calls or None}
 
 

@@ -62,6 +62,7 @@ def played(request, tmp_path_factory):
         turns.append([scene.fetch("id_page", "https://docs.test/page")])
     elif scene.agent == "gemini":  # Codex has no fetch tool
         turns.append([scene.call("id_page", "web_fetch", {"url": "https://docs.test/page"})])
+        turns.append([scene.call("id_barred", "web_fetch", {"url": "https://barred.test/page"})])
     run = scene.run(turns, isolate=True)
     assert run.code == 0, run.stderr
     return SimpleNamespace(scene=scene, run=run, agent=scene.agent)
@@ -96,6 +97,10 @@ def test_a_dev_server_started_in_one_call_answers_the_next(played):
 
 def test_the_model_is_told_why_a_name_did_not_resolve(played):
     assert "refused.test. Destination not allowed" in played.run.seen_by_model
+    if played.agent == "gemini":  # which looks up a page's host itself, and stops there
+        asked = [one for one in played.run.records if one["host"] == "barred.test"]
+        assert {(one["kind"], one["tool"], one["attribution"]) for one in asked} == {("dns", "WebFetch", "matched")}
+        assert "barred.test. Destination not allowed" in played.run.seen_by_model
 
 
 def test_a_shell_command_gains_nothing_of_the_agents_or_the_operators(played):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import select
 import socket
 import subprocess
 from pathlib import Path
@@ -61,10 +62,17 @@ def test_the_rules_close_the_host_and_all_that_lies_beyond_it(container, rules):
         script = f"exec 3<>/dev/tcp/{address}/{port}"
         return subprocess.run([*container, "bash", "-c", script], capture_output=True).returncode == 0
 
-    with socket.create_server(("", 2222)):
+    def asks(resolver):
+        subprocess.run([*container, "bash", "-c", f"echo question >/dev/udp/{GATEWAY}/53"], check=True)
+        return bool(select.select([resolver], [], [], 1)[0] and resolver.recv(100))
+
+    with socket.create_server(("", 2222)), socket.socket(type=socket.SOCK_DGRAM) as resolver:
+        resolver.bind(("", 53))
         wait_for(lambda: reaches(BEYOND, 8000), what="the way out that the rules close")
         assert reaches(GATEWAY, 2222)
+        assert asks(resolver)
         rules()
+        assert not asks(resolver)
         assert not reaches(BEYOND, 8000)
         assert not reaches(GATEWAY, 2222)
 
@@ -72,7 +80,7 @@ def test_the_rules_close_the_host_and_all_that_lies_beyond_it(container, rules):
 def test_the_container_works_through_the_proxy(container, rules, make_proxy, origin):
     rules()
     proxy = make_proxy('tools: {Bash: {allow: ["a.test:*"]}}', "--listen", f"{GATEWAY}:8080")
-    copied = " ".join(f'{name}="${name}"' for name in re.findall(r"-e (\w+)", PAGE.split("docker run")[1]))
+    copied = " ".join(f'{name}="${{{name}:?}}"' for name in re.findall(r"-e (\w+)", PAGE.split("docker run")[1]))
     allowed, refused = origin.url("a.test"), origin.url("b.test")
     script = f"""
         curl -sS {allowed}
