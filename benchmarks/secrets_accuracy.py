@@ -11,7 +11,6 @@ from pathlib import Path
 
 from egressproxy.secrets.detect import find_secrets
 from tests.secrets import matrix, ordinary
-from tests.secrets.wire import Wire
 from tests.support.dns_server import DnsServer
 from tests.support.origin import Origin
 from tests.support.proxy import Proxy
@@ -30,13 +29,8 @@ def misses(proxy, origin):
 
 
 def false_blocks(proxy, origin, folders):
-    paths, refused = list(ordinary.files(folders)), []
-    with proxy.client.call("Bash", session="ordinary") as call:
-        wire = Wire(proxy, call, origin)
-        for path in paths:
-            if wire.send(body=path.read_bytes()):
-                refused.append(path)
-            origin.requests.clear()
+    paths = list(ordinary.files(folders))
+    refused = ordinary.refused(proxy, origin, paths)
     unscanned = sum(bool(record.get("unscanned")) for record in proxy.records(len(paths), session="ordinary"))
     false = [path for path in refused if not ordinary.holds_a_private_key(path)]
     size, locks = sum(path.stat().st_size for path in paths), sum(map(ordinary.is_lock_file, paths))

@@ -11,7 +11,7 @@ import re2
 
 from egressproxy.trace.export import FORMATS
 from tests.secrets.samples import ENCODINGS, credentials
-from tests.secrets.wire import Wire
+from tests.secrets.wire import select
 
 REGISTERED = "kept-in-a-file-" + "Zq81mnop"
 POLICY = """
@@ -80,18 +80,23 @@ def cases():
 
 def missed(proxy, origin, chosen):
     """The cases that were not refused as `credential_leak`."""
-    with proxy.client.call("Bash", session="matrix") as call:
-        wire = Wire(proxy, call, origin)
-        found = [case[:3] for case in chosen if PLACES[case[0]](wire, case[3]) != "credential_leak"]
-        wire.close()
-    return found
+    passed = select(
+        proxy, origin, "matrix", chosen, lambda wire, case: PLACES[case[0]](wire, case[3]) != "credential_leak"
+    )
+    return [case[:3] for case in passed]
 
 
 def _pieces(chosen):
     """Sixteen bytes from each secret, and from the middle of each form that it was sent in."""
     pieces = {secret[at : at + 16].encode() for _, _, secret in secrets() for at in (0, len(secret) - 16)}
-    for _, kind, _, text in chosen:
-        if kind not in ("database_url", "slack_webhook", "aws_secret_key"):
+    for _, kind, encoding, text in chosen:
+        if kind in ("database_url", "slack_webhook", "aws_secret_key"):
+            continue
+        if encoding == "JSON escapes":
+            # Sixteen bytes would be two characters. A JSON store doubles each backslash.
+            piece = text[len(text) // 9 * 6 - 24 :][:48]
+            pieces |= {piece, piece.replace(b"\\", b"\\\\")}
+        else:
             pieces.add(text[len(text) * 2 // 3 - 8 :][:16] if not text.endswith(b".test") else text[2:18])
     return pieces
 
@@ -101,7 +106,7 @@ def found_in(blobs, chosen):
     options = re2.Options()
     options.max_mem = 1 << 28
     pattern = re2.compile(
-        b"|".join(re2.escape(piece.lower()) for piece in _pieces(chosen) if len(piece) == 16), options
+        b"|".join(re2.escape(piece.lower()) for piece in _pieces(chosen) if len(piece) >= 16), options
     )
     return {name: found.group() for name, data in blobs if (found := pattern.search(bytes(data).lower()))}
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import aiohttp
 
+from tests.secrets.wire import select
+
 _SUFFIXES = {".py", ".pyi", ".js", ".cjs", ".mjs", ".ts", ".json", ".c", ".h", ".sh", ".css", ".html", ".md", ".lock"}
 _SUFFIXES |= {".toml", ".yaml", ".yml", ".go", ".rs", ".sum"}
 _PYTHON = Path(sysconfig.get_path("stdlib"))
@@ -25,6 +27,16 @@ def files(folders=FOLDERS):
             for path in (Path(folder, name) for name in sorted(names)):
                 if (path.suffix in _SUFFIXES or is_lock_file(path)) and path.is_file():
                     yield path
+
+
+def refused(proxy, origin, paths):
+    """Uploads each file as a request's body, and returns those that did not pass."""
+
+    def is_refused(wire, path):
+        origin.requests.clear()
+        return wire.send(body=path.read_bytes())
+
+    return select(proxy, origin, "ordinary", paths, is_refused)
 
 
 def holds_a_private_key(path):

@@ -2,8 +2,13 @@ import asyncio
 import base64
 import gzip
 import os
+import socket
 import threading
+from contextlib import suppress
 
+import h2.config
+import h2.connection
+import h2.events
 import pytest
 import requests
 from aiohttp import web
@@ -11,6 +16,7 @@ from aiohttp import web
 from tests.secrets import matrix
 from tests.secrets.samples import sample
 from tests.secrets.wire import Wire
+from tests.support.origin import ORIGIN_CA
 from tests.support.proxy import wait_for
 
 SECRET = sample("github_token")
@@ -96,16 +102,49 @@ def test_an_echo_is_masked_in_headers_and_across_chunks(proxy, origin, options):
     assert sent(origin, "accept-encoding") == "identity"
 
 
+def test_an_echo_is_masked_in_the_status_line(proxy, origin):
+    async def echo(request):
+        return web.Response(status=401, reason=f"Bad {request.headers['Authorization']}")
+
+    origin.routes["/reason"] = echo
+    response = proxy.request("Bash", origin.url("api.test", "/reason"), headers=BEARER)
+    assert response.reason == "Bad Bearer " + "*" * len(SECRET)
+
+
+def echo_in_a_trailer(listener):
+    """Answers as a gRPC server that rejects a token does."""
+    context = ORIGIN_CA.context_for(["api.test"])
+    context.set_alpn_protocols(["h2"])
+    server = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
+    server.initiate_connection()
+    with suppress(OSError), context.wrap_socket(listener.accept()[0], server_side=True) as peer:
+        while data := peer.recv(65536):
+            for event in server.receive_data(data):
+                if isinstance(event, h2.events.RequestReceived):
+                    server.send_headers(event.stream_id, [(":status", "200")])
+                    trailer = ("grpc-message", dict(event.headers)[b"authorization"])
+                    server.send_headers(event.stream_id, [trailer], end_stream=True)
+            peer.sendall(server.data_to_send())
+
+
+def test_an_echo_is_masked_in_trailers(proxy):
+    with socket.create_server(("127.0.0.2", 0)) as listener:
+        threading.Thread(target=echo_in_a_trailer, args=[listener], daemon=True).start()
+        url = f"https://api.test:{listener.getsockname()[1]}/"
+        done = proxy.run("Bash", "curl", "-sS", "--http2", "-D-", "-H", f"Authorization: Bearer {PLACEHOLDER}", url)
+    assert "grpc-message: Bearer " + "*" * len(SECRET) in done.stdout, done
+
+
 def test_a_secret_that_the_host_stored_is_masked_for_any_tool_and_in_websockets(proxy, origin):
     async def stored(request):
         return web.json_response({"token": SECRET})
 
     async def greet(request):
-        socket = web.WebSocketResponse()
-        await socket.prepare(request)
-        async for _ in socket:
-            await socket.send_str(request.headers["Authorization"])
-        return socket
+        peer = web.WebSocketResponse()
+        await peer.prepare(request)
+        async for _ in peer:
+            await peer.send_str(request.headers["Authorization"])
+        return peer
 
     origin.routes |= {"/stored": stored, "/socket": greet}
     assert proxy.request("WebFetch", origin.url("api.test", "/stored")).json() == {"token": "*" * len(SECRET)}

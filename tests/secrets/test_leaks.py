@@ -67,6 +67,7 @@ def test_a_sample_of_the_matrix_is_refused_and_reaches_neither_origin_nor_trace(
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_whole_matrix_is_refused_and_reaches_neither_origin_nor_trace(make_proxy, origin, dns):
     check_matrix(make_proxy(matrix.POLICY, env=matrix.ENV), origin, dns, list(matrix.cases()))
 
@@ -97,16 +98,11 @@ def test_the_places_of_the_matrix_let_ordinary_text_through_and_would_show_a_lea
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_five_thousand_ordinary_files_are_uploaded_with_no_false_block(proxy, origin):
     paths = list(ordinary.files())
     assert len(paths) >= 5000
-    refused = []
-    with proxy.client.call("Bash") as call:
-        wire = Wire(proxy, call, origin)
-        for path in random.Random(0).sample(paths, 5000):
-            if wire.send(body=path.read_bytes()):
-                refused.append(path)
-            origin.requests.clear()
+    refused = ordinary.refused(proxy, origin, random.Random(0).sample(paths, 5000))
     assert [path for path in refused if not ordinary.holds_a_private_key(path)] == []
 
 

@@ -4,7 +4,8 @@ import base64
 import http.client
 import json
 import ssl
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
 
@@ -62,6 +63,17 @@ class Wire:
 
     def close(self):
         self.connection.close()
+
+
+def select(proxy, origin, session, items, wanted, connections=8):
+    """The items for which `wanted(wire, item)` holds. Several connections let the proxy commit verdicts in groups."""
+
+    def share(first):
+        with closing(Wire(proxy, call, origin)) as wire:
+            return [item for item in items[first::connections] if wanted(wire, item)]
+
+    with proxy.client.call("Bash", session=session) as call, ThreadPoolExecutor(connections) as pool:
+        return [item for found in pool.map(share, range(connections)) for item in found]
 
 
 def _violation(response):
