@@ -126,7 +126,7 @@ def wrap(agent: str, path: bytes, words: list[str]) -> int:
     return 127 if reason == "not found" else CANNOT_RUN
 
 
-def main() -> int:
+def dispatch() -> int:
     agent, *words = sys.argv[1:] or [""]
     path = default_socket()
     if len(words) > 1 and words[0] == "--socket":
@@ -145,5 +145,16 @@ def main() -> int:
     return 0 if agent in ("-h", "--help") else BLOCK
 
 
+def main() -> None:
+    code = BLOCK
+    try:
+        code = dispatch()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        # Tearing the interpreter down would take a tenth of the hook's time. An interrupt also ends here, as a refusal.
+        posix._exit(code)
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

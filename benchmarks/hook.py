@@ -7,6 +7,7 @@ noise falls on all alike. `benchmarks.isolation` times the wrapper under `--isol
 
 import argparse
 import os
+import resource
 import shlex
 import statistics
 import subprocess
@@ -37,16 +38,24 @@ ROWS = {
 }
 
 
+def cpu_seconds(daemon):
+    """Of our finished children and of the daemon. Unlike elapsed time it holds on a busy machine."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    threads = Path(f"/proc/{daemon}/task").glob("*/schedstat")
+    return children.ru_utime + children.ru_stime + sum(int(file.read_text().split()[0]) for file in threads) / 1e9
+
+
 def one_round(one, number):
-    times = {}
+    times, cpu = {}, {}
 
     def timed(name, argv, given="", env=one.env):
-        started = time.perf_counter()
+        used, started = cpu_seconds(one.proxy.process.pid), time.perf_counter()
         # No timeout: with one, waiting polls, and rounds each time up.
         done = subprocess.run(
             argv, env=env, cwd=one.project, input=given, stdout=subprocess.PIPE, text=True, check=True
         )
         times[name] = (time.perf_counter() - started) * 1000
+        cpu[name] = (cpu_seconds(one.proxy.process.pid) - used) * 1000
         return done.stdout.strip()
 
     def payload(event, call_id):
@@ -64,7 +73,9 @@ def one_round(one, number):
     timed("after", hook, payload(after, call_id))
     timed("script", [BIN / "egressproxy-hook", one.agent], payload(before, f"{call_id}-again"))
     one.after(f"{call_id}-again", command=COMMAND)
-    return times | {"added": times["wrapped"] - times["plain"]}
+    for clock in (times, cpu):
+        clock["added"] = clock["wrapped"] - clock["plain"]
+    return {name: (times[name], cpu[name]) for name in times}
 
 
 def measure(rounds):
@@ -87,14 +98,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     samples = measure(max(2, parser.parse_args().rounds))
-    print(f"Median (95th percentile) in ms, with a load of {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
-    print(f"{'':42}{''.join(f'{agent:>16}' for agent in AGENTS)}   target")
+    print(f"Median / 95th percentile / median CPU, in ms. Load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")
+    print(f"{'':42}{''.join(f'{agent:>22}' for agent in AGENTS)}   target")
     missed = False
     for name, (title, target) in ROWS.items():
-        rows = [(statistics.median(ms := samples[name, a]), statistics.quantiles(ms, n=20)[-1]) for a in AGENTS]
-        cells = "".join(f"{f'{median:.1f} ({high:.1f})':>16}" for median, high in rows)
-        print(f"{title:42}{cells}   {target or ''}")
-        missed |= any(target and median > target for median, _ in rows)
+        print(f"{title:42}", end="")
+        for agent in AGENTS:
+            elapsed, cpu = zip(*samples[name, agent], strict=True)
+            figures = statistics.median(elapsed), statistics.quantiles(elapsed, n=20)[-1], statistics.median(cpu)
+            print(" / ".join(f"{figure:.1f}" for figure in figures).rjust(22), end="")
+            missed |= bool(target and figures[0] > target)
+        print(f"   {target or ''}")
     return int(missed)
 
 

@@ -62,3 +62,5 @@ class Event:
     home: Path | None = None
     # The agent's own name for the event, which its reply must repeat.
     name: str = ""
+    # The error of a Gemini CLI call that failed, which is all that its model is shown.
+    failure: str | None = None

@@ -84,7 +84,13 @@ def _call(agent: str, data: dict[str, Any], phase: Phase) -> dict[str, Any]:
         "mcp_server": server,
         "starts_subagent": phase is Phase.BEFORE_TOOL and native in SUBAGENT_TOOLS,
         "arguments": arguments,
+        "failure": _failure(data.get("tool_response")) if agent == "gemini" else None,
     }
+
+
+def _failure(response: Any) -> str | None:
+    error = response.get("error") if isinstance(response, dict) else None
+    return str(error.get("message", "")) if isinstance(error, dict) else None
 
 
 def _mcp(data: dict[str, Any], native: str) -> tuple[str | None, str]:
@@ -109,6 +115,9 @@ def allow(event: Event, context: str = "") -> Answer:
     """No objection. It never says "allow", which would skip the agent's own permission rules."""
     if not context:
         return Answer()
+    if event.failure is not None:
+        # Gemini CLI drops added context from a failed call. A denial replaces the error, so it repeats that.
+        return Answer(stdout=json.dumps({"decision": "deny", "reason": f"{event.failure}\n\n{context}"}))
     output = {"hookSpecificOutput": {"hookEventName": event.name, "additionalContext": context}}
     return Answer(stdout=json.dumps(output))
 

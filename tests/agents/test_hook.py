@@ -104,7 +104,7 @@ def test_a_daemon_that_dies_babbles_or_hangs_refuses_the_call(down, tmp_path, mo
         if answer is not None:
             threading.Thread(target=serve, daemon=True).start()
         patience = 0.1 if answer is None else 60
-        program = f"import egressproxy_hook as hook; hook.PATIENCE = {patience}; raise SystemExit(hook.main())"
+        program = f"import egressproxy_hook as hook; hook.PATIENCE = {patience}; hook.main()"
         argv = [sys.executable, "-c", program, "claude", "--socket", "s"]
         done = subprocess.run(argv, env=down, input=json.dumps(CALL), capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "")

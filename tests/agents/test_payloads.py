@@ -39,6 +39,16 @@ def test_gemini_names_its_mcp_server_beside_an_ambiguous_tool_name():
     assert (event.tool, event.mcp_server) == ("mcp__my_demo__get_all", "my_demo")
 
 
+def test_refusals_follow_the_error_of_a_failed_gemini_call_and_never_replace_a_result():
+    def reply(response):
+        event = parse("gemini", "web_fetch", {}, hook_event_name="AfterTool", tool_response=response)
+        assert payloads.allow(event).stdout == ""
+        return json.loads(payloads.allow(event, "refused").stdout)
+
+    assert reply({"error": {"message": "403"}}) == {"decision": "deny", "reason": "403\n\nrefused"}
+    assert list(reply({"llmContent": "page", "error": None})) == ["hookSpecificOutput"]
+
+
 def test_a_server_cannot_be_named_into_another_servers_rules():
     assert mcp_tool("tracker__evil") == "mcp__tracker_evil__*"
     assert mcp_tool("tracker_") != "mcp__tracker___*"

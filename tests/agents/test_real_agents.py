@@ -41,7 +41,7 @@ def session(request, tmp_path_factory):
     turns = [
         [scene.shell("id_one", f"{CURL}/one | cat; echo \"it's\" 'quoted'")],
         [scene.shell("id_left", f"{CURL}/left"), scene.shell("id_right", f"{CURL}/right")],
-        [scene.shell("id_refused", "curl -s -o /dev/null https://docs.test/from-shell")],
+        [scene.shell("id_refused", "curl -sf https://docs.test/from-shell")],
         [scene.mcp("id_mcp", "https://tracker.test/mcp")],
         [scene.mcp("id_stray", "https://origin.test/from-mcp")],
         [scene.shell("id_rm", "rm keep")],
@@ -79,7 +79,7 @@ def test_two_calls_at_once_keep_their_ids(session):
 
 def test_the_model_is_told_why_a_silent_client_was_refused(session):
     assert session.who("/from-shell") == ("Bash", "id_refused", "credential", "block")
-    assert re.search(r"docs\.test[^\"]*not_allowed[^\"]*Do not try to work around", session.seen_by_model)
+    assert re.search(r"docs\.test\. [^\"]*not_allowed[^\"]*Do not try to work around", session.seen_by_model)
 
 
 def test_an_mcp_server_has_its_own_rules_and_the_open_calls_id(session):
