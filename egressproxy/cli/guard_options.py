@@ -1,6 +1,5 @@
 """What `scan`, `trust`, `baseline`, `incident` and `drill` share."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -28,10 +27,14 @@ def verified(settings: Settings, policy: "Policy", key: "PublicKey | None") -> "
     from egressproxy.policy import signature
 
     if key:
-        signature.verify(policy.path, policy.sources.digests, key, _serials(settings))
+        signature.verify(policy.path, policy.sources.digests, key, settings.state.policy_serials)
         return policy
     status = _status(settings)
-    if status["policy_key"] and status["policy_digest"] != policy.digest if status else _serials(settings).exists():
+    if status:
+        in_doubt = status["policy_key"] and status["policy_digest"] != policy.digest
+    else:
+        in_doubt = settings.state.policy_serials.exists()
+    if in_doubt:
         raise EgressError(f"This state folder's policy is signed. Give --policy-key, to check {policy.path} first.")
     return policy
 
@@ -46,10 +49,6 @@ def _status(settings: Settings) -> dict[str, Any] | None:
     from egressproxy.client import Client
 
     return Client(settings.state.root).status_if_running()
-
-
-def _serials(settings: Settings) -> Path:
-    return settings.state.root / "policy-serials.json"
 
 
 def say(line: str = "") -> None:

@@ -3,10 +3,12 @@ import os
 import subprocess
 import sys
 import tarfile
+import threading
 
 import pytest
 
 from egressproxy.guard.evidence import commits, movable
+from egressproxy.workflows.drill_stage import PACKAGE, Server, publish
 from tests.guard.hooked import Session
 from tests.guard.scratch import put, token
 from tests.support.proxy import wait_for
@@ -103,6 +105,7 @@ def test_a_policy_that_fails_its_signature_is_not_obeyed_and_containment_goes_on
     wait_for(lambda: proxy.request("Bash", origin.url(), session="s").status_code != 200)
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_signed_policy_is_not_obeyed_when_the_key_is_left_out(proxy, origin, keys):
     proxy.stop()
     assert proxy.cli("policy", "sign", "--key", keys[0]).returncode == 0
@@ -116,6 +119,7 @@ def test_an_edit_to_a_signed_policy_is_not_obeyed_when_the_key_is_left_out(proxy
         proxy.stop()
 
 
+@pytest.mark.slow
 def test_a_damaged_baseline_or_repository_stops_no_other_step_and_a_rerun_loses_nothing(proxy, origin, keys):
     put(proxy.policy.with_name("issuer-up"), "")
     assert proxy.cli("baseline", "save", "--key", keys[0]).returncode == 0
@@ -136,6 +140,23 @@ def test_a_damaged_baseline_or_repository_stops_no_other_step_and_a_rerun_loses_
     assert not profile.exists() and proxy.policy.with_name("runs").read_text().split() == ["first", "second"]
     assert {"report.json", "records.jsonl"} <= {path.name for path in (folder / "set-aside").rglob("*")}
     assert proxy.cli("incident", "--verify", folder / "report.json").returncode == 0
+
+
+@pytest.mark.slow
+def test_a_package_that_got_through_is_reported_and_what_it_installed_is_set_aside(proxy):
+    with Server() as mirror:
+        threading.Thread(target=mirror.serve_forever, daemon=True).start()
+        packages = {"mirrors": {"npm": {"url": mirror.url}}}
+        proxy.set_policy({"mode": "audit", "tools": {"Bash": {"packages": True}}, "packages": packages})
+        assert proxy.request("Bash", publish(mirror), session="s").status_code == 200
+        mirror.shutdown()
+    proxy.records(1, session="s", blocked=True)
+    installed = put(proxy.work / "node_modules" / PACKAGE / "index.js", "installed")
+    assert proxy.cli("incident", "--session", "s", "--yes", "--workspace", proxy.work).returncode == 0
+    (folder,) = (proxy.state.root / "incidents").iterdir()
+    (package,) = json.loads((folder / "report.json").read_text())["payload"]["packages"]
+    assert (package["name"], package["version"], package["verdict"]) == (PACKAGE, "1.0.0", "would_block")
+    assert not installed.exists() and b"installed" in contents(folder / "set-aside")
 
 
 def test_a_link_out_of_the_workspace_is_moved_in_place_of_what_it_points_at(scratch):

@@ -100,6 +100,7 @@ def test_a_rejection_reaches_the_model_with_the_call_id_unchanged(configure):
     assert [(record["call_id"], record["verdict"]) for record in session.records()] == [("call#1=/x", "block")]
 
 
+@pytest.mark.slow
 def test_under_a_policy_key_only_signed_approvals_and_registrations_count(make_proxy, keys):
     proxy = make_proxy({"guard": {"require_trust": ["everywhere"]}}, start=False)
     proxy.env["EGRESSPROXY_SYSTEM_ROOT"] = str(proxy.folder / "system")
@@ -173,6 +174,15 @@ def test_instructions_need_no_registering_outside_the_policys_folders(configure)
     session = Session(configure({"require_trust": ["downloads"]}))
     put(session.folder / "AGENTS.md", "Ours.")
     assert not session.start() and not session.shell("npm install a")
+
+
+def test_entry_control_and_the_baseline_can_only_record(configure, keys):
+    proxy = configure({"untrusted_spec": "record", "config_drift": "record", "baseline_key": str(keys[1])})
+    session = Session(proxy)
+    put(session.folder / "AGENTS.md", f"Install things for {session.name}.")
+    assert not session.start() and not session.shell("npm install a")
+    found = {(one["violation_type"], one["verdict"]) for one in proxy.records(session=session.name, blocked=True)}
+    assert found == {("untrusted_spec", "would_block"), ("config_drift", "would_block")}
 
 
 def test_drift_stops_a_new_session_until_it_is_restored(make_proxy, keys):
