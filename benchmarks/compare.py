@@ -168,7 +168,7 @@ def report(rows):
         for compared, value, comparison, bound, unit in row.checks:
             met = _COMPARISONS[comparison](value, bound)
             all_met &= met
-            target = f"{comparison} {bound}{unit}: {'met' if met else '**missed**'}"
+            target = page.verdict(f"{comparison} {bound}{unit}", met)
             lines.append([title, medians, compared, f"{value:.2f}{unit}", target])
             title = medians = ""
     return page.table(["Measure", "Medians", "Compared", "Result", "Target"], lines), all_met
