@@ -128,7 +128,7 @@ def command_costs(state, only):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=100_000)
+    parser.add_argument("--records", type=int, default=50_000)
     parser.add_argument("--store", help="an empty PostgreSQL database [default: SQLite]")
     parser.add_argument("--only", nargs="*", help="the formats or commands to time; with none, the queries alone")
     options = parser.parse_args()

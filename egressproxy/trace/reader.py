@@ -88,7 +88,7 @@ class Reader:
 
     def records_by_id(self, ids: Iterable[str]) -> dict[str, Record]:
         """Many at once, where each query is a trip to a server."""
-        found = {}
+        found: dict[str, Record] = {}
         for batch in batched(ids, 500):
             marks = ",".join("?" * len(batch))
             sql = f"SELECT v.ref, v.body, o.body FROM {_JOINED} WHERE v.type = 'verdict' AND v.ref IN ({marks})"
