@@ -17,9 +17,9 @@ def test_a_shell_call_has_the_shells_rules_and_its_refusals_reach_the_model(laun
     one = launch(agent)
     allowed = one.call("id_a", f"curl -sS '{origin.url('shell.test', '/a')}'")
     assert (allowed.stdout, allowed.told) == ("hello", "")
-    refused = one.call("id_b", f"curl -so /dev/null {origin.url('model.test', '/b?n=[1-3]')}")
+    refused = one.call("call#1=/x", f"curl -so /dev/null {origin.url('model.test', '/b?n=[1-3]')}")
     first, second = (call["call_id"] for call in one.calls() if call["tool"] == "Bash")
-    assert (first, second) == ("id_a", "id_b") or (agent == "gemini" and first.startswith("local-"))
+    assert (first, second) == ("id_a", "call#1=/x") or (agent == "gemini" and first.startswith("local-"))
     assert one.who("/a") == ("Bash", first, "credential", "allow")
     assert one.who("/b?n=3") == ("Bash", second, "credential", "block")
 
