@@ -29,6 +29,8 @@ from egressproxy.text import printable
 
 log = logging.getLogger(__name__)
 
+_OptionsError: type[Exception] = exceptions.OptionsError
+
 # Each would lead the user to believe that traffic is handled in a way that it is not, or would send some itself.
 _UNSAFE = (
     *("ssl_insecure", "ignore_hosts", "allow_hosts", "tcp_hosts", "udp_hosts", "emudhra", "emudhra_old", "certs"),
@@ -43,7 +45,7 @@ _FIXED = ("listen_host", "listen_port", "mode", "server", "egress_policy", "egre
 
 def install() -> None:
     """What the script does, each time that mitmproxy loads it."""
-    if ctx.master.addons.get(Egress.name):
+    if takeover.addons().get(Egress.name):
         return
     if takeover.is_running():
         _stop("it must be loaded when mitmproxy starts, with -s. Connections that are open would go unchecked.")
@@ -51,7 +53,7 @@ def install() -> None:
     takeover.install(addon.accept)
     if refusal := _refusal(ctx.options):
         _stop(refusal)
-    ctx.master.addons.add(addon)
+    takeover.addons().add(addon)
 
 
 def _refusal(options: Any) -> str | None:
@@ -99,9 +101,9 @@ class Egress:
 
     def configure(self, updated: set[str]) -> None:
         if refusal := _refusal(ctx.options):
-            raise exceptions.OptionsError(f"egressproxy: {refusal}")
+            raise _OptionsError(f"egressproxy: {refusal}")
         if self._task and (fixed := [name for name in _FIXED if name in updated]):
-            raise exceptions.OptionsError(f"egressproxy: restart mitmproxy to change {', '.join(fixed)}.")
+            raise _OptionsError(f"egressproxy: restart mitmproxy to change {', '.join(fixed)}.")
 
     async def running(self) -> None:
         if not ctx.options.listen_host:  # which to mitmproxy means every interface

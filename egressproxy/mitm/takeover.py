@@ -7,7 +7,12 @@ from typing import Any
 from mitmproxy import ctx
 from mitmproxy.http import HTTPFlow
 from mitmproxy.proxy import commands, events, mode_servers, server
-from mitmproxy.proxy.layers import http
+from mitmproxy.proxy.layers.http import _hooks
+
+
+def addons() -> Any:
+    """mitmproxy's addon manager, which has no type annotations."""
+    return ctx.master.addons
 
 
 def install(accept: Callable[[socket.socket], Awaitable[None]]) -> None:
@@ -15,7 +20,7 @@ def install(accept: Callable[[socket.socket], Awaitable[None]]) -> None:
 
     Both methods are looked up for each connection, so this also holds for a listener that has already started.
     """
-    block = ctx.master.addons.get("block")
+    block = addons().get("block")
 
     async def handle_client(self: Any) -> None:
         writer = self.transports.pop(self.client).writer
@@ -39,21 +44,21 @@ def install(accept: Callable[[socket.socket], Awaitable[None]]) -> None:
 
 
 def is_running() -> bool:
-    return bool(ctx.master.addons.get("proxyserver").is_running)
+    return bool(addons().get("proxyserver").is_running)
 
 
 async def listen_again() -> None:
     """mitmproxy begins to listen before it loads any script, so a change of address needs this."""
-    proxy = ctx.master.addons.get("proxyserver")
+    proxy = addons().get("proxyserver")
     await proxy.servers.update([])
     await proxy.setup_servers()
 
 
 def listen_addresses() -> list[tuple[str, int]]:
-    return [address[:2] for address in ctx.master.addons.get("proxyserver").listen_addrs()]
+    return [address[:2] for address in addons().get("proxyserver").listen_addrs()]
 
 
 def show(flow: HTTPFlow) -> None:
-    last = http.HttpErrorHook if flow.error else http.HttpResponseHook
-    for hook in (http.HttpRequestHeadersHook, last):
-        ctx.master.addons.trigger(hook(flow))
+    last = _hooks.HttpErrorHook if flow.error else _hooks.HttpResponseHook
+    for hook in (_hooks.HttpRequestHeadersHook, last):
+        addons().trigger(hook(flow))
