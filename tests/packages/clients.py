@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 
@@ -76,6 +77,9 @@ class NodeProject(Project):
         self.lockfile = self.folder / names.get(family, "yarn.lock")
         if client == "npm12":
             self.environment["npm_config_dangerously_allow_all_scripts"] = "true"
+            # Without these, node-gyp would download Node's headers and search for a Python.
+            self.environment["npm_package_config_node_gyp_nodedir"] = str(tool("newer-npm-clients") / "node")
+            self.environment["NODE_GYP_FORCE_PYTHON"] = sys.executable
         elif client in _NEWER:
             settings = {
                 "dangerouslyAllowAllBuilds": True,

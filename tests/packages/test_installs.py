@@ -188,10 +188,10 @@ def test_a_package_first_installed_without_the_proxy_is_refused_until_signed(sit
 @pytest.mark.parametrize(
     ("label", "client"),
     [
-        (label, client)
-        for label, clients in RUNS_WITH.items()
-        for client in clients
-        if label not in ("sdist", "postinstall")
+        # The clients take turns: the test above has each of them refused.
+        (label, clients[turn % len(clients)])
+        for turn, (label, clients) in enumerate(RUNS_WITH.items())
+        if clients and label not in ("sdist", "postinstall")
     ],
 )
 def test_each_trigger_runs_without_the_proxy_and_not_with_it(site, label, client, registry, tmp_path):

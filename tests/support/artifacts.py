@@ -225,12 +225,13 @@ PYPI_LOOKALIKES = {
 _NODE, _PYTHON = ("npm", "pnpm", "yarn1", "yarn4", "bun"), ("pip", "uv", "poetry")
 
 # The clients that run each trigger once they are set to run scripts at all. Where none is listed, running it needs
-# more than a client: Node's headers for gyp, or another release of pnpm or Python.
+# a particular release of Python or pnpm: the tested pnpm 11 does not run a package's own .hooks/install.
 RUNS_WITH = {
     **dict.fromkeys(("preinstall", "install", "postinstall", "other-root"), _NODE),
     **dict.fromkeys(("bundled", "bundled-by-metadata", "metadata-only", "bom"), ("npm",)),
     **dict.fromkeys(("tarball-only", "duplicate-manifest"), ("pnpm", "yarn1")),
     "file-subpackage": ("yarn4",),
     **dict.fromkeys(PYPI_TRIGGERS, _PYTHON),
-    **dict.fromkeys(("binding-gyp", "hooks-folder", "pth-hidden", "start-file"), ()),
+    "binding-gyp": ("npm12",),
+    **dict.fromkeys(("hooks-folder", "pth-hidden", "start-file"), ()),
 }
