@@ -90,14 +90,19 @@ class NameServer:
         address = None
         if question.wants_address and not blocked:
             address = "127.0.0.1" if local else self.book.address(name)
+        # In lower case, a credential may no longer be recognised: here, or in a connection that follows.
+        redactor, shown = self._services.trace.redactor, name
+        if (redacted := redactor.text(question.written)) != question.written:
+            redactor.hide_host(name)
+            shown = redacted
         await self._services.trace.record(
             "dns",
             "block" if blocked else "would_block" if refusal else "allow",
             **who,
             method=question.type,
-            host=name,
+            host=shown,
             violation_type=refusal and refusal.violation.value,
-            detail=refusal and refusal.detail,
+            detail=refusal and refusal.detail.replace(name, shown),
             rule=decision.where,
             policy_digest=policy.digest,
         )

@@ -64,6 +64,11 @@ class Question:
         return cls(message, asked.name.to_text(omit_final_dot=True).lower(), dns.rdatatype.to_text(asked.rdtype))
 
     @property
+    def written(self) -> str:
+        """The name in the client's own letter case."""
+        return self.message.question[0].name.to_text(omit_final_dot=True)
+
+    @property
     def wants_address(self) -> bool:
         return self.type == "A" and self.message.question[0].rdclass == dns.rdataclass.IN
 

@@ -1,5 +1,6 @@
 """The proxy is the only way out, whatever the client does."""
 
+import base64
 import os
 import shlex
 import socket
@@ -100,11 +101,18 @@ def test_a_captured_request_is_held_to_the_whole_rule(inside, origin, dns, post)
     assert (dns.queries, origin.connections) == ([], 0)
 
 
-def test_a_credential_in_a_question_stays_out_of_the_trace(proxy, inside):
-    secret = "AKIA" + "Q3ZX7TLM2WRB5KDN"
-    inside.fails(f"getent ahostsv4 {secret}.leak.test")
-    (host,) = {one["host"] for one in proxy.records() if (one["host"] or "").endswith(".leak.test")}
-    assert secret.lower() not in host.lower()
+TOKEN = "ghp_" + "Zq3XkT7LmW2rB5KdN8vYc4HsJ6pF9aGe1UoD"
+ENCODED = base64.urlsafe_b64encode(TOKEN.encode()).decode().rstrip("=")
+
+
+@pytest.mark.parametrize("domain", [".leak.test", ".many.test"], ids=["refused", "allowed"])
+@pytest.mark.parametrize("secret", ["AKIA" + "Q3ZX7TLM2WRB5KDN", TOKEN, ENCODED], ids=["aws", "token", "base64"])
+def test_a_credential_in_a_question_stays_out_of_the_trace(proxy, inside, secret, domain):
+    before = len(proxy.records())
+    inside(f"getent ahostsv4 {secret}{domain}")
+    records = proxy.records()[before:]
+    assert any(one["host"].endswith(domain) for one in records)
+    assert secret.lower() not in str(records).lower()
 
 
 def test_looking_up_an_allowed_name_sends_no_question_either(proxy, inside, dns):
