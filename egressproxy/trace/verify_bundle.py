@@ -152,7 +152,7 @@ class _Views:
         if self.faults:
             return
         # Any process can end a call, but a record ends in the chain that began it.
-        key = _BEGUN_BY.get(type_, type_), ref, body["writer"] if type_ in ("verdict", "outcome") else None
+        key = _BEGUN_BY.get(type_) or type_, ref, body["writer"] if type_ in ("verdict", "outcome") else None
         if type_ in self._lines:
             if unended := self._open.pop(key, None):
                 self._compare(unended[0], None, unended[1])
