@@ -6,6 +6,7 @@ python -m benchmarks.compare [--rows keepalive,bulk] [--rounds 5] [--seconds 2] 
 import argparse
 import operator
 import os
+import ssl
 import statistics
 import subprocess
 import sys
@@ -95,6 +96,10 @@ class Comparison:
         row = Row("Inspected download, MB/s", medians, charted=True)
         return row.ratio(US, MITMDUMP, "at least", 1.6).ratio(US, BUMP, "at least", 1.5)
 
+    def http2(self):
+        medians = self.traffic(load.bulk_http2, "per_second", US, MITMDUMP)
+        return Row("Inspected download over HTTP/2, MB/s", medians).ratio(US, MITMDUMP, "at least", 1.6)
+
     def tunnel(self):
         medians = self.traffic(load.bulk, "per_second", TUNNEL, SQUID, DIRECT)
         return Row("Tunnelled download, MB/s", medians, charted=True).ratio(TUNNEL, SQUID, "at least", 0.85)
@@ -175,7 +180,7 @@ def report(rows):
 
 
 def main():
-    names = ["keepalive", "connections", "bulk", "tunnel", "events", "rules", "startup", "workers"]
+    names = ["keepalive", "connections", "bulk", "http2", "tunnel", "events", "rules", "startup", "workers"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=lambda text: text.split(","), default=names, help=",".join(names))
     parser.add_argument("--rounds", type=int, default=5)
@@ -192,7 +197,8 @@ def main():
             rows.append(getattr(comparison, name)())
     table, all_met = report(rows)
     method = f"Medians of {options.rounds} rounds of {options.seconds:g} s. Load average at the start: {busy:.1f}."
-    page.publish("compare", f"{table}\n\n{page.machine()}.\n{method}", write=options.write)
+    tls = f"{' '.join(ssl.OPENSSL_VERSION.split()[:2])} with {load.key_exchange()} key exchange"
+    page.publish("compare", f"{table}\n\n{page.machine()}, {tls}.\n{method}", write=options.write)
     if options.write:
         (page.DOCS / "performance.svg").write_text(page.chart((r.title, r.medians) for r in rows if r.charted))
     return 0 if all_met else 1

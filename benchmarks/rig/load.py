@@ -1,14 +1,20 @@
 """Clients. They are as light as Python allows, since they share the cores with the proxy, and check every answer."""
 
 import itertools
+import os
 import queue
 import re
 import select
 import socket
+import ssl
 import statistics
+import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+
+from mitmproxy.proxy.layers.tls import parse_client_hello
 
 from benchmarks.rig.proxies import LOOPBACK
 from tests.support.origin import ORIGIN_CA
@@ -16,6 +22,7 @@ from tests.support.raw_server import RawServer
 
 _LENGTH = re.compile(rb"\r\ncontent-length: (\d+)", re.IGNORECASE)
 _HEADERS = "User-Agent: python-requests/2.32.3\r\nAccept-Encoding: gzip, deflate\r\nAccept: */*\r\n"
+_KEY_SHARE, _GROUPS = 51, {23: "P-256", 24: "P-384", 25: "P-521", 29: "X25519", 4588: "X25519MLKEM768"}
 _numbers = itertools.count()
 
 
@@ -125,6 +132,29 @@ def bulk(way, port, seconds):
         while time.perf_counter() - meter.started < seconds:
             meter.count += get(sock, way, port, "/large") / 1e6
     return meter
+
+
+def bulk_http2(way, port, seconds):
+    """Counts megabytes, fetched by curl."""
+    argv = ["curl", "-q", "-sSf", "--http2", "-o", os.devnull, "-w", "%{http_version} %{size_download}"]
+    argv += ["--noproxy", "", "-x", f"{LOOPBACK}:{way.proxy_port}", f"https://{way.host}:{port}/large"]
+    argv += ["--proxy-header", way.authorization.strip()] if way.authorization else []
+    with tempfile.NamedTemporaryFile("w") as trusted, Meter(way) as meter:
+        print(way.trusted, file=trusted, flush=True)
+        while time.perf_counter() - meter.started < seconds:
+            version, size = subprocess.check_output([*argv, "--cacert", trusted.name]).split()
+            assert version == b"2"
+            meter.count += int(size) / 1e6
+    return meter
+
+
+def key_exchange():
+    """The group that this machine's OpenSSL offers first, which sets the cost of a handshake."""
+    outgoing = ssl.MemoryBIO()
+    with suppress(ssl.SSLWantReadError):
+        ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), outgoing, False, "origin.test").do_handshake()
+    group = int.from_bytes(dict(parse_client_hello(outgoing.read()).extensions)[_KEY_SHARE][2:4])
+    return _GROUPS.get(group, f"group {group}")
 
 
 def event_delay(way, seconds):

@@ -1,11 +1,14 @@
 """One socket and the state machine that speaks its protocol."""
 
 import asyncio
+from collections.abc import Iterator
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, cast
 
 from mitmproxy.connection import Connection, ConnectionState
 from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.layers.http._base import ReceiveHttp
+from mitmproxy.proxy.layers.http._events import RequestData, ResponseData
 
 from egressproxy.mitm.codecs import Unreadable
 
@@ -14,6 +17,17 @@ if TYPE_CHECKING:
 
 _WRITE_BUFFER = 256 * 1024
 _CLOSE_SECONDS = 60
+
+
+class _Gone(asyncio.Transport):
+    def is_closing(self) -> bool:
+        return True
+
+    def abort(self) -> None:
+        pass
+
+
+_GONE = _Gone()
 
 
 class Peer(asyncio.Protocol):
@@ -50,7 +64,8 @@ class Peer(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self._close_timer:
             self._close_timer.cancel()
-        self.congested = False
+        # A peer and its link refer to each other, so the TLS buffers would otherwise wait for a full collection.
+        self.transport, self.congested = _GONE, False
         self._ended()
         self.link.step(self.link.detach, self)
 
@@ -78,7 +93,7 @@ class Peer(asyncio.Protocol):
                 self.link.reject(command.status, command.reason)
             elif isinstance(command, commands.CloseConnection) and not getattr(command, "half_close", False):
                 self.close()
-        for report in received:
+        for report in _joined(received) if len(received) > 3 else received:
             self.link.deliver(self, report)
 
     def send(self, event: events.Event) -> None:
@@ -116,3 +131,12 @@ class Peer(asyncio.Protocol):
         self.output.clear()
         self.open, self.connection.state = False, ConnectionState.CLOSED
         self.transport.abort()
+
+
+def _joined(reports: list[Any]) -> Iterator[Any]:
+    """Pieces of one body that arrived together go on as one, since each costs a walk through the checks and a frame."""
+    for (kind, stream_id), run in groupby(reports, lambda report: (type(report), report.stream_id)):
+        if kind is RequestData or kind is ResponseData:
+            yield kind(stream_id, b"".join(report.data for report in run))
+        else:
+            yield from run

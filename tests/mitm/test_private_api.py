@@ -1,4 +1,4 @@
-"""What egressproxy/mitm relies on in mitmproxy and h11, beyond their public API. Run this first after an upgrade.
+"""What egressproxy/mitm relies on in mitmproxy, h11 and h2, beyond their public API. Run this first after an upgrade.
 
 Each test drives the real upstream code, and names the behaviour that must hold.
 """
@@ -18,6 +18,7 @@ import h2.connection
 import h2.events
 import h2.settings
 import pytest
+from hyperframe.frame import DataFrame
 from hypothesis import given
 from hypothesis import strategies as st
 from mitmproxy import http, options
@@ -38,6 +39,7 @@ from mitmproxy.proxy.mode_specs import ProxyMode
 
 import egressproxy
 from egressproxy.mitm import codecs, flows
+from egressproxy.mitm.peer import _joined
 from egressproxy.net.sockets import MAX_HEAD
 
 PUBLIC = {"mitmproxy": {"connection", "ctx", "exceptions", "http"}}
@@ -51,7 +53,14 @@ COVERED = {
     "mitmproxy.proxy.layers": {"http"},
     "mitmproxy.proxy.layers.http": {"_events", "_http1", "_http2"},
     "mitmproxy.proxy.layers.http._base": {"ReceiveHttp"},
-    "mitmproxy.proxy.layers.http._events": {"ErrorCode", "RequestHeaders", "ResponseHeaders", "ResponseProtocolError"},
+    "mitmproxy.proxy.layers.http._events": {
+        "ErrorCode",
+        "RequestData",
+        "RequestHeaders",
+        "ResponseData",
+        "ResponseHeaders",
+        "ResponseProtocolError",
+    },
     "mitmproxy.proxy.layers.tls": {"get_client_hello", "parse_client_hello"},
 }
 GET = b"GET /a HTTP/1.1\r\nHost: a.test\r\n\r\n"
@@ -333,6 +342,16 @@ def test_http2_resets_a_killed_stream_without_a_page_of_its_own_and_says_goodbye
     assert kinds(peer.receive_data(server.take())) == [h2.events.StreamReset]
     (goodbye,) = peer.receive_data(server.codec.go_away())
     assert (goodbye.error_code, goodbye.last_stream_id) == (0, 1)
+
+
+def test_describing_a_data_frame_does_not_read_its_payload():
+    assert repr(DataFrame(1, b"x" * 100)).endswith("100 bytes")
+
+
+def test_pieces_of_a_body_are_joined_only_within_a_stream_and_keep_their_order():
+    end = ev.ResponseEndOfMessage(1)
+    pieces = [ev.ResponseData(stream, data) for stream, data in ((1, b"a"), (1, b"b"), (3, b"c"), (1, b"d"))]
+    assert list(_joined([*pieces, end])) == [ev.ResponseData(1, b"ab"), *pieces[2:], end]
 
 
 def test_http2_validates_what_it_receives():
