@@ -30,9 +30,8 @@ from mitmproxy.net.http import http1
 from mitmproxy.proxy import commands, events, mode_servers
 from mitmproxy.proxy import server as proxy_server
 from mitmproxy.proxy.context import Context
-from mitmproxy.proxy.layers import http as http_layer
 from mitmproxy.proxy.layers.http import _events as ev
-from mitmproxy.proxy.layers.http import _http1, _http2
+from mitmproxy.proxy.layers.http import _hooks, _http1, _http2
 from mitmproxy.proxy.layers.http._base import ReceiveHttp
 from mitmproxy.proxy.layers.tls import get_client_hello, parse_client_hello
 from mitmproxy.proxy.mode_specs import ProxyMode
@@ -50,8 +49,7 @@ COVERED = {
     "mitmproxy.net.http.validate": {"validate_headers"},
     "mitmproxy.proxy": {"commands", "events", "mode_servers", "server"},
     "mitmproxy.proxy.context": {"Context"},
-    "mitmproxy.proxy.layers": {"http"},
-    "mitmproxy.proxy.layers.http": {"_events", "_http1", "_http2"},
+    "mitmproxy.proxy.layers.http": {"_events", "_hooks", "_http1", "_http2"},
     "mitmproxy.proxy.layers.http._base": {"ReceiveHttp"},
     "mitmproxy.proxy.layers.http._events": {
         "ErrorCode",
@@ -431,7 +429,7 @@ def test_the_stock_listeners_can_be_listed_and_started_again():
 
 
 def test_the_hooks_that_show_a_flow_have_the_names_that_addons_implement():
-    hooks = http_layer.HttpRequestHeadersHook, http_layer.HttpResponseHook, http_layer.HttpErrorHook
+    hooks = _hooks.HttpRequestHeadersHook, _hooks.HttpResponseHook, _hooks.HttpErrorHook
     assert [(hook.name, hook("flow").args()) for hook in hooks] == [
         (name, ["flow"]) for name in ("requestheaders", "response", "error")
     ]
