@@ -13,6 +13,7 @@ from yarl import URL
 
 from egressproxy.net.door import Door, Route, stands
 from egressproxy.net.failure import UpstreamFailure
+from egressproxy.net.sockets import never_read_ahead
 from egressproxy.net.trust import client_context
 from egressproxy.policy.model import Policy
 from egressproxy.policy.names import BadName, Target, join_authority
@@ -33,11 +34,13 @@ class _ThroughTheDoor(aiohttp.BaseConnector):
         context = client_context(route.policy.tls.upstream_ca) if secure else None
         sock = await self._door.open(route, plain_http=not secure)
         try:
-            _, protocol = await asyncio.get_running_loop().create_connection(
+            transport, protocol = await asyncio.get_running_loop().create_connection(
                 self._factory, sock=sock, ssl=context, server_hostname=route.host if secure else None
             )
         except OSError as error:
             raise UpstreamFailure.of(error, join_authority(route.host, route.port)) from None
+        if secure:
+            never_read_ahead(transport)
         return protocol
 
 

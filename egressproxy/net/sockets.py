@@ -9,6 +9,7 @@ import sys
 import termios
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 MAX_HEAD = 64 * 1024
 END_OF_HEAD = re.compile(rb"\n\r?\n")
@@ -26,6 +27,11 @@ def keep_alive(sock: socket.socket) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if hasattr(socket, "TCP_KEEPIDLE"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120)
+
+
+def never_read_ahead(tls_transport: Any) -> None:
+    """At the end of a TCP stream, uvloop drops what it read while paused and has not decrypted: a body's last bytes."""
+    tls_transport.set_read_buffer_limits(high=1, low=0)
 
 
 def unacknowledged(sock: socket.socket) -> int:
