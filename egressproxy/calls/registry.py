@@ -30,6 +30,8 @@ USER = "call"
 MAX_NAME = 512
 _KEY_BYTES, _MAC_BYTES = 12, 18
 _EXPIRED_KEPT = 3600
+_MAX_HEADER = 256
+"""Far above any header of ours. A longer one must not get into the cache."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Calls:
         self._shared, self._trace = shared, trace
         self._secret = _secret(state)
         self._node = _node()
-        self.key_in = lru_cache(maxsize=4096)(self._key_in)
+        self._key_in_cached = lru_cache(maxsize=4096)(self._key_in)
         self.after_close = 0.0
         """How long a closed call keeps its identity. The policy sets it."""
 
@@ -113,7 +115,7 @@ class Calls:
 
     async def identify(self, header: str) -> Identity:
         """The call behind a Proxy-Authorization header. Raises Refused if it is not one of ours."""
-        key = self.key_in(header)
+        key = self._key_in_cached(header) if len(header) <= _MAX_HEADER else None
         if key is None:
             raise Refused(Refusal(Violation.BAD_CREDENTIAL, "the proxy credential was not issued by this proxy"))
         entry = self._shared.get(SPACE, key)

@@ -26,6 +26,8 @@ from egressproxy.refusal import Refusal, Refused, Violation
 _CONNECT = b"CONNECT "
 _REQUEST_LINE = re.compile(r"CONNECT ([!-~]+) HTTP/1\.[01]\r?\n")
 _CREDENTIAL = re.compile(r"^proxy-authorization:[ \t]*(.*?)[ \t\r]*$", re.IGNORECASE | re.MULTILINE)
+_QUOTED_BYTES = re.compile(r""":? \[?b?['"].*""", re.DOTALL)
+"""A parser's error quotes what it could not read, which may be a secret or part of a body."""
 
 
 class Visit:
@@ -41,7 +43,10 @@ class Visit:
 
     @property
     def idle(self) -> bool:
-        return self._tunnel is None and (self._link is None or self._link.idle)
+        """Whether closing it now would cut off nothing: no request, and no end of a response still on its way."""
+        if self._tunnel or (self._link and (not self._link.idle or self._link.unsent())):
+            return False
+        return self._sock.fileno() < 0 or unacknowledged(self._sock) == 0
 
     def overdue(self, now: float, limits: Limits) -> bool:
         if self._tunnel:
@@ -54,7 +59,7 @@ class Visit:
             return False
         if self._link:
             self._link.closing = True
-        return not self.idle or bool(self._link and self._link.unsent()) or unacknowledged(self._sock) > 0
+        return not self.idle
 
     def close_gently(self) -> None:
         if self._link:
@@ -171,7 +176,8 @@ class Visit:
             return
         refusal = self._refusal
         if self._link and self._link.fault:
-            refusal = refusal or Refusal(Violation.PROTOCOL_NOT_ALLOWED, self._link.fault, firm=True)
+            fault = _QUOTED_BYTES.sub("", self._link.fault)
+            refusal = refusal or Refusal(Violation.PROTOCOL_NOT_ALLOWED, fault, firm=True)
         if refusal and ex.policy.audit and refusal.relaxable:
             ex.would_block = refusal
         else:

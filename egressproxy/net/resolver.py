@@ -3,7 +3,9 @@
 import asyncio
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from egressproxy.net.failure import UpstreamFailure
@@ -16,6 +18,8 @@ _SYSTEM_TTL = 10
 """The system's resolver does not tell a TTL."""
 _TIMEOUT = 5.0
 _SECOND_FAMILY_WAIT = 1.0
+_LOOKUPS = ThreadPoolExecutor(32, "resolver")
+"""Not the loop's own few threads, where a handful of slow names would hold up a policy reload."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +60,8 @@ async def _ask_system(host: str) -> Answer:
     """Only the system knows its hosts file, search list and VPN."""
     try:
         async with asyncio.timeout(3 * _TIMEOUT):
-            found = await asyncio.to_thread(
-                socket.getaddrinfo, host.encode(), None, type=socket.SOCK_STREAM, flags=socket.AI_CANONNAME
-            )
+            ask = partial(socket.getaddrinfo, host.encode(), None, type=socket.SOCK_STREAM, flags=socket.AI_CANONNAME)
+            found = await asyncio.get_running_loop().run_in_executor(_LOOKUPS, ask)
     except TimeoutError:
         raise UpstreamFailure(f"DNS did not answer for {host} in time", 504) from None
     except OSError as error:

@@ -20,7 +20,7 @@ from egressproxy.pipeline.message import Reply, challenge, error_reply, refusal_
 from egressproxy.pipeline.recording import outcome_fields, verdict_fields
 from egressproxy.pipeline.services import Services
 from egressproxy.pipeline.stage import Stage
-from egressproxy.policy.decide import Decision, decide
+from egressproxy.policy.decide import Decision, decide, unreadable
 from egressproxy.policy.model import Policy
 from egressproxy.policy.names import is_address
 from egressproxy.policy.rules import OVERRIDE_HEADERS
@@ -28,6 +28,8 @@ from egressproxy.policy.sections.tools import DEFAULT_TOOL
 from egressproxy.refusal import Refusal, Refused, Violation
 
 log = logging.getLogger(__name__)
+
+_MAX_OVERRIDES = 4
 
 
 class NeedsCredential(Exception):
@@ -80,6 +82,7 @@ class Pipeline:
         ex.fields["headers"] = ex.headers.pairs or None
         try:
             await self.authenticate(ex)
+            _limit_work(ex)
             await _run(self._identify, ex)
             if flaw := ex.flaw or disagreement(ex):
                 raise Refused(flaw)
@@ -216,13 +219,27 @@ class Pipeline:
 
 def _decide(policy: Policy, ex: Exchange) -> Decision:
     decision = decide(policy, ex.tool, ex.target, ex.verb)
-    for name in OVERRIDE_HEADERS:
-        if name in ex.headers:
-            # Each by itself: joined, a repeated header would name no method, and so pass a `deny` of one.
-            for method in ex.headers.get_all(name):
-                other = decide(policy, ex.tool, ex.target, method.strip().upper())
-                decision = other if _severity(other) > _severity(decision) else decision
+    for method in _overrides(ex):
+        other = decide(policy, ex.tool, ex.target, method.strip().upper())
+        decision = other if _severity(other) > _severity(decision) else decision
     return decision
+
+
+def _overrides(ex: Exchange) -> list[str]:
+    """Each by itself: joined, a repeated header would name no method, and so pass a `deny` of one."""
+    return [method for name in OVERRIDE_HEADERS if name in ex.headers for method in ex.headers.get_all(name)]
+
+
+def _limit_work(ex: Exchange) -> None:
+    """Refuse a head that would take so long to judge that every other request waited for it."""
+    if refusal := unreadable(ex.target):
+        ex.flaw, ex.flaw_status = refusal, 414
+    elif len(_overrides(ex)) > _MAX_OVERRIDES:
+        detail = f"malformed request: it has more than {_MAX_OVERRIDES} headers that override its method"
+        ex.flaw, ex.flaw_status = Refusal(Violation.PROTOCOL_NOT_ALLOWED, detail, firm=True), 400
+    else:
+        return
+    raise Refused(ex.flaw)
 
 
 def _severity(decision: Decision) -> int:

@@ -9,7 +9,7 @@ from itertools import islice
 
 from egressproxy.policy.model import Policy
 from egressproxy.policy.names import HostPattern, Target, is_address, join_authority
-from egressproxy.policy.paths import Segments, readings
+from egressproxy.policy.paths import MAX_AMBIGUOUS, Segments, readings, too_long_to_read
 from egressproxy.policy.rules import WEBSOCKET, Rule
 from egressproxy.policy.sections.tools import Tool
 from egressproxy.refusal import Refusal, Violation
@@ -37,6 +37,8 @@ def decide(policy: Policy, tool: str, target: Target, method: str = "GET") -> De
     entry = policy.tools.find(tool)
     if target.scheme == "tcp":
         return _decide_tunnel(policy, entry, tool, target)
+    if refusal := unreadable(target):
+        return Decision(refusal=refusal)
     paths = readings(target.path)
     if denied := _first_denial(policy, entry, target, paths, method):
         return denied
@@ -49,6 +51,13 @@ def decide(policy: Policy, tool: str, target: Target, method: str = "GET") -> De
         detail = f"servers read the path {_path(target)} in several ways, and not all are allowed for tool {tool}"
         return Decision(refusal=Refusal(Violation.NOT_ALLOWED, detail, entry.where))
     return Decision(refusal=_why_not(entry, tool, target, paths[0], method))
+
+
+def unreadable(target: Target) -> Refusal | None:
+    if not too_long_to_read(target.path):
+        return None
+    detail = f"a path with escapes or dot segments is longer than the limit of {MAX_AMBIGUOUS >> 10} KiB"
+    return Refusal(Violation.PROTOCOL_NOT_ALLOWED, detail, firm=True)
 
 
 def denial(policy: Policy, tool: str | None, target: Target, method: str = "GET") -> Refusal | None:

@@ -13,6 +13,16 @@ Segments = tuple[str, ...]
 
 _AMBIGUOUS = re.compile(r"[%\\;#]|//|/\.\.?(?:/|\Z)")
 _BOTH = (False, True)
+MAX_AMBIGUOUS = 8 * 1024
+"""A path can have a hundred readings, each of which costs time and memory in proportion to its length."""
+_LONGEST_REMEMBERED = 256
+
+
+def too_long_to_read(path: str) -> bool:
+    if len(path) <= MAX_AMBIGUOUS:
+        return False
+    path = path.partition("?")[0]
+    return len(path) > MAX_AMBIGUOUS and _AMBIGUOUS.search(path) is not None
 
 
 def readings(path: str) -> tuple[Segments, ...]:
@@ -20,10 +30,9 @@ def readings(path: str) -> tuple[Segments, ...]:
     path = path.partition("?")[0]
     if not _AMBIGUOUS.search(path):
         return (_trimmed(path.split("/")[1:]),)
-    return _all_readings(path)
+    return (_short_readings if len(path) <= _LONGEST_REMEMBERED else _long_readings)(path)
 
 
-@lru_cache(maxsize=64)
 def _all_readings(path: str) -> tuple[Segments, ...]:
     once = unquote(path)
     # Each spelling comes with the number of decodings that are still due when it has been split.
@@ -39,6 +48,11 @@ def _all_readings(path: str) -> tuple[Segments, ...]:
             segments = _without_dots(segments)
         found[_trimmed([unquote(segment) for segment in segments] if due else segments)] = None
     return tuple(found)
+
+
+_short_readings = lru_cache(maxsize=64)(_all_readings)
+# Several checks ask for the same request's path in a row.
+_long_readings = lru_cache(maxsize=1)(_all_readings)
 
 
 def _without_tail(text: str) -> str:
