@@ -1,7 +1,7 @@
 """One name: CONNECT target, SNI, Host, `:authority` and URL must all be the same host and port."""
 
 from egressproxy.pipeline.exchange import Exchange
-from egressproxy.policy.names import DEFAULT_PORTS, BadName, canonical_host, split_authority
+from egressproxy.policy.names import DEFAULT_PORTS, BadName, canonical_host, split_authority, without_login
 from egressproxy.refusal import Refusal, Violation
 from egressproxy.text import shorten
 
@@ -14,7 +14,8 @@ def disagreement(ex: Exchange) -> Refusal | None:
         except BadName:
             host, port = "", None
         if host != target.host or (port or DEFAULT_PORTS.get(target.scheme)) != target.port:
-            detail = f"the connection is to {target.authority}, but its {place} says {shorten(written, 260)!r}"
+            claimed = shorten(without_login(written), 260)
+            detail = f"the connection is to {target.authority}, but its {place} says {claimed!r}"
             return Refusal(Violation.NAME_MISMATCH, detail)
     if sum(place == "Host" for place, _ in ex.names) > 1:
         return Refusal(Violation.NAME_MISMATCH, "the request has more than one Host header")

@@ -1,12 +1,16 @@
 """An Exchange as the fields of its two events."""
 
 import time
+from dataclasses import replace
 
 from egressproxy.pipeline.exchange import Exchange
+from egressproxy.policy.names import without_login
 from egressproxy.trace.record import Record
 
 
 def verdict_fields(ex: Exchange) -> Record:
+    if ex.refusal and any("@" in written for _, written in ex.names):
+        _hide_logins(ex)
     who, target = ex.identity, ex.target
     fields = {
         "id": ex.id,
@@ -45,6 +49,14 @@ def outcome_fields(ex: Exchange) -> Record:
     if judgement and ex.record and judgement["verdict"] != ex.record["verdict"]:
         fields |= judgement
     return fields | _taken(ex)
+
+
+def _hide_logins(ex: Exchange) -> None:
+    """A host with a login in it is always refused, and would be recorded as it was written."""
+    if "@" in (written := ex.names[0][1]):
+        ex.target = replace(ex.target, host=without_login(written)[:255])
+    if pairs := ex.fields.get("headers"):
+        ex.fields["headers"] = [(key, without_login(text) if key.lower() == "host" else text) for key, text in pairs]
 
 
 def _judgement(ex: Exchange) -> Record:

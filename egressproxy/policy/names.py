@@ -80,6 +80,11 @@ def cut_authority(text: str) -> tuple[str, str | None]:
     return match[1], match[2]
 
 
+def without_login(authority: str) -> str:
+    """Fit for a record or a message: no redactor can tell that what stands before a bare host's @ is a secret."""
+    return f"[redacted]@{authority.rpartition('@')[2]}" if "@" in authority else authority
+
+
 def split_authority(text: str) -> tuple[str, int | None]:
     host, port = cut_authority(text)
     return canonical_host(host), parse_port(port) if port else None
