@@ -1,6 +1,7 @@
 """A connection that a `tunnel` rule lets through undecrypted. If it is TLS, its SNI must name the same host."""
 
 import asyncio
+import re
 import socket
 import time
 from contextlib import suppress
@@ -14,6 +15,9 @@ from egressproxy.pipeline.exchange import Exchange
 from egressproxy.refusal import Refusal, Refused, Violation
 
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+# Not only a handshake: servers skip a warning alert, and would then act on a hello that nobody checked.
+_TLS_RECORD = re.compile(rb"\x16|[\x14\x15\x17\x18]\x03")
+_UNDECIDED = (b"\x14", b"\x15", b"\x17", b"\x18")
 
 
 class Tunnel:
@@ -86,7 +90,7 @@ class Tunnel:
 
     async def _outward(self, upstream: socket.socket) -> None:
         try:
-            if (await peek(self._client)).startswith(hello.HANDSHAKE):
+            if _TLS_RECORD.match(await peek(self._client, lambda data: data not in _UNDECIDED)):
                 await self._check_hello()
         except EOFError:
             pass

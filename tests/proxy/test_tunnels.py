@@ -28,15 +28,17 @@ def test_a_tunnel_is_not_decrypted_and_is_traced(proxy, origin):
     assert record["bytes_out"] > 0 < record["bytes_in"]
 
 
-@pytest.mark.parametrize("fragmented", [False, True])
-def test_another_name_in_the_sni_never_reaches_the_origin(proxy, fragmented):
+@pytest.mark.parametrize("form", ["whole", "fragmented", "after-an-alert"])
+def test_another_name_in_the_sni_never_reaches_the_origin(proxy, form):
     incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
     with pytest.raises(ssl.SSLWantReadError):
         ssl.create_default_context().wrap_bio(incoming, outgoing, server_hostname="evil.test").do_handshake()
     hello = outgoing.read()
-    if fragmented:
+    if form == "after-an-alert":
+        hello = b"\x15\x03\x01\x00\x02\x01\x5a" + hello
+    elif form == "fragmented":
         hello = b"".join(hello[:3] + len(part).to_bytes(2) + part for part in (hello[5:7], hello[7:]))
-    received, closed, host = [], threading.Event(), f"sni{fragmented}.relay.test".lower()
+    received, closed, host = [], threading.Event(), f"{form}.relay.test"
     with RawServer(lambda sock: (received.append(wire.read_all(sock)), closed.set())) as server:
         with wire.connect(proxy.url, f"{host}:{server.port}") as sock:
             sock.sendall(hello[:1])
