@@ -24,19 +24,24 @@ class Enforcement:
     def responseheaders(self, flow: HTTPFlow) -> None:
         ex, response = flows.exchange_of(flow), flow.response
         assert response
+        status = response.data.status_code
+        if status in (204, 304):
+            # Some servers send it although no body follows, and clients put up with that.
+            response.headers.pop("transfer-encoding", None)
+        if status == 407 and ex.route and ex.route.proxy and ex.target.scheme == "http":
+            # Passed on, it would ask the client for a login that only the operator can give.
+            raise UpstreamFailure(f"the upstream proxy answered 407 for {ex.target.authority}; check its login")
         try:
             flows.check_framing(response)
         except ValueError as error:
             raise UpstreamFailure(f"{ex.target.authority} sent a malformed response: {error}") from None
         headers = ex.response_headers = flows.headers_from(response)
-        ex.status, received = response.data.status_code, headers.pairs
+        ex.status, received = status, headers.pairs
         if ex.status == 101 and not (ex.websocket and headers.get("upgrade").lower() == "websocket"):
             detail = "the origin switched to a protocol that is not checked"
             raise Refused(Refusal(Violation.PROTOCOL_NOT_ALLOWED, detail))
         # It would invite the client to go around the proxy over QUIC.
         headers.remove("alt-svc")
-        if ex.status == 304:
-            headers.remove("transfer-encoding")
         self._pipeline.response(ex)
         if ex.response_headers.pairs is not received:
             flows.apply_response_headers(response, ex.response_headers)

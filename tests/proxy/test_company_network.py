@@ -74,8 +74,9 @@ def test_a_refused_name_never_reaches_the_upstream_proxy(proxy, company, origin,
 
 def test_a_wrong_login_or_a_dead_upstream_is_a_502_and_never_goes_direct(make_proxy, company, origin, untouched):
     proxy = make_proxy(behind(company.url))
-    response = proxy.request(None, origin.url())
-    assert response.status_code == 502 and "407" in response.text
+    for tls in (True, False):
+        response = proxy.request(None, origin.url(tls=tls))
+        assert response.status_code == 502 and "407" in response.text
     proxy.set_policy(behind(f"http://127.0.0.1:{free_port()}"))
     for tls in (True, False):
         response = proxy.request(None, origin.url(tls=tls))

@@ -153,6 +153,54 @@ def test_less_common_responses_pass(proxy, response):
         assert proxy.request(None, f"http://a.test:{server.port}/").text == "ok"
 
 
+@pytest.mark.parametrize("http2", [False, True])
+@pytest.mark.parametrize("framing", [b"", b"Content-Length: 5\r\n", b"Transfer-Encoding: chunked\r\n"])
+@pytest.mark.parametrize(("method", "status"), [("HEAD", 200), ("GET", 204), ("GET", 304)])
+def test_a_response_with_no_body_leaves_the_connection_usable(proxy, method, status, framing, http2):
+    response = b"HTTP/1.1 %d Fine\r\n%s\r\n" % (status, framing)
+    with RawServer(replying(response), tls=ORIGIN_CA.context_for(["a.test"])) as server:
+        authority = f"a.test:{server.port}"
+        if http2:
+            client = wire.Http2(proxy, authority)
+            assert [client.wait(client.send("/", method)) for _ in range(2)] == [(status, b"")] * 2
+        else:
+            with wire.secure(proxy, authority) as sock:
+                for _ in range(2):
+                    sock.sendall(f"{method} / HTTP/1.1\r\nHost: {authority}\r\n\r\n".encode())
+                    assert wire.read_head(sock).startswith(f"HTTP/1.1 {status} ")
+        assert server.connections == 1
+
+
+@pytest.mark.parametrize("tls", [True, False])
+def test_a_slow_reader_gets_all_of_a_body_whose_origin_has_long_closed(proxy, tls):
+    data = os.urandom(6 * 2**20)
+
+    def handle(sock):
+        sock.recv(65536)
+        sock.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + data)
+
+    with RawServer(handle, tls=ORIGIN_CA.context_for(["a.test"]) if tls else None) as server:
+        authority = f"a.test:{server.port}"
+        with wire.secure(proxy, authority) if tls else wire.connect(proxy.url, authority) as sock:
+            sock.sendall(f"GET / HTTP/1.1\r\nHost: {authority}\r\n\r\n".encode())
+            wire.read_head(sock)
+            received = bytearray()
+            while chunk := sock.recv(16384):
+                received += chunk
+                time.sleep(0.001)
+    assert received == data
+
+
+def test_the_proxy_and_an_origin_may_both_be_ipv6_addresses(make_proxy):
+    proxy = make_proxy('tools: {default: {allow: ["[::1]:*"]}}', "--listen", "[::1]:0")
+    ok = replying(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+    with RawServer(ok, "::1") as plain, RawServer(ok, "::1", ORIGIN_CA.context_for(["::1"])) as secure:
+        urls = [f"http://[::1]:{plain.port}/", f"https://[::1]:{secure.port}/"]
+        curl = ["curl", "-sS", "-x", proxy.url, "--cacert", proxy.ca, *urls]
+        assert subprocess.run(curl, env=proxy.env, capture_output=True).stdout == b"okok"
+    assert [(record["url"], record["address"]) for record in proxy.records(2)] == [(url, "::1") for url in urls]
+
+
 def test_a_response_that_is_cut_short_never_looks_complete(proxy):
     cut = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n"
     with (
