@@ -147,6 +147,34 @@ def test_an_upgrade_other_than_websocket_is_refused(proxy, origin, untouched):
     untouched()
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        "CONNECT me:opensesame@a.test:443 HTTP/1.1\r\n\r\nGET / HTTP/1.1",
+        "CONNECT me:opensesame@a.test:443 HTTP/1.1",
+        "GET / HTTP/1.1\r\nHost: me:opensesame@a.test",
+        "GET http://a.test/ HTTP/1.1\r\nHost: opensesame@a.test",
+        "CONNECT a.test:80 HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\nX-Api-Key opensesame",
+        "CONNECT a.test:80 HTTP/1.1\r\n\r\nMy opensesame",
+    ],
+)
+def test_a_password_in_a_malformed_request_stays_out_of_the_trace(proxy, untouched, head):
+    before = len(proxy.records(blocked=True))
+    with wire.dial(proxy.url) as sock:
+        sock.sendall(f"{head}\r\n\r\n".encode())
+        if wire.read_head(sock).startswith("HTTP/1.1 200") and "\r\n\r\n" in head:
+            wire.read_head(sock)
+    assert "opensesame" not in str(proxy.records(before + 1, blocked=True)[-1])
+    untouched()
+
+
+@pytest.mark.parametrize("offer", ["h2c", "TLS/1.2"])
+def test_an_upgrade_that_clients_only_offer_is_left_out(proxy, origin, untouched, offer):
+    headers = {"Connection": "Upgrade", "Upgrade": offer}
+    assert proxy.request(None, origin.url(tls=False), headers=headers).text == "hello"
+    assert "upgrade" not in origin.requests[0].headers
+
+
 def test_an_origin_cannot_switch_protocols_unasked(proxy):
     with RawServer(replying(b"HTTP/1.1 101 Switching\r\nUpgrade: raw\r\n\r\nraw bytes")) as server:
         response = proxy.request(None, f"http://a.test:{server.port}/")

@@ -80,6 +80,8 @@ class Http2:
         self.connection = h2.connection.H2Connection(config)
         self.connection.initiate_connection()
         self.status, self.bodies, self.ended = {}, {}, set()
+        self.unread = set()
+        """Streams whose window is never opened again."""
 
     def send(self, path="/", method="GET", *, authority=None, headers=(), body=None):
         stream = self.connection.get_next_available_stream_id()
@@ -96,7 +98,7 @@ class Http2:
             for event in self.connection.receive_data(data):
                 if isinstance(event, h2.events.ResponseReceived):
                     self.status[event.stream_id] = int(dict(event.headers)[b":status"])
-                elif isinstance(event, h2.events.DataReceived):
+                elif isinstance(event, h2.events.DataReceived) and event.stream_id not in self.unread:
                     self.bodies[event.stream_id] = self.bodies.get(event.stream_id, b"") + event.data
                     self.connection.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
                 elif isinstance(event, h2.events.StreamEnded | h2.events.StreamReset):
