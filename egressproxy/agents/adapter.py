@@ -87,6 +87,10 @@ class Adapter(ABC):
     @abstractmethod
     def classify(self, request: WrapRequest, servers: Sequence[Server]) -> Spawn: ...
 
+    @abstractmethod
+    def more_folders(self, args: Sequence[str]) -> list[str]:
+        """The folders that options give the agent to work in."""
+
     def runs(self, script: str, command: str) -> bool:
         """Whether `script` is what the agent makes of `command`. Not asked of an agent that gives its shell an id."""
         return False

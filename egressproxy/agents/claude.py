@@ -5,7 +5,6 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -16,6 +15,7 @@ from egressproxy.agents.model import UNKNOWN_SERVER, mcp_tool
 from egressproxy.agents.servers import Server, declared, identify
 from egressproxy.agents.settings import (
     Layer,
+    listed_after,
     merged,
     options,
     overrides,
@@ -121,6 +121,9 @@ class Claude(Adapter):
             return Spawn(Role.HOOK, ("/bin/sh", "-c", script))
         return Spawn(Role.SERVER, ("/bin/sh", "-c", f"exec {script}"), mcp_tool(server or UNKNOWN_SERVER))
 
+    def more_folders(self, args: Sequence[str]) -> list[str]:
+        return list(listed_after(args, "--add-dir"))
+
     def runs(self, script: str, command: str) -> bool:
         quoted = command.replace("'", "'\"'\"'")
         return any(f"&& eval '{quoted}'{stdin} && pwd -P" in script for stdin in ("", " < /dev/null"))
@@ -130,7 +133,8 @@ class Claude(Adapter):
         files = [folder / ".mcp.json" for folder in (*reversed(setup.cwd.parents), setup.cwd)]
         tables = [state.table("mcpServers"), *(read_layer(file).table("mcpServers") for file in files)]
         tables += [state.table("projects", str(folder), "mcpServers") for folder in project_folders(setup.cwd)]
-        tables += [_argument(setup, value, "--mcp-config").table("mcpServers") for value in _mcp_configs(setup.args)]
+        given = listed_after(setup.args, "--mcp-config")
+        tables += [_argument(setup, value, "--mcp-config").table("mcpServers") for value in given]
         tables.append(read_layer(self.settings_file(setup, True).with_name("managed-mcp.json")).table("mcpServers"))
         return [server for table in tables for server in declared(table)] + list(self._plugin_servers(setup))
 
@@ -165,11 +169,3 @@ def _argument(setup: Setup, value: str, option: str) -> Layer:
     if not (setup.cwd / value).is_file():
         raise EgressError(f"{option} names {value}, which is not a file.")
     return read_layer(setup.cwd / value)
-
-
-def _mcp_configs(args: Sequence[str]) -> Iterator[str]:
-    for index, word in enumerate(options(args)):
-        if word == "--mcp-config":
-            yield from takewhile(lambda value: not value.startswith("-"), args[index + 1 :])
-        elif word.startswith("--mcp-config="):
-            yield word.partition("=")[2]

@@ -95,7 +95,9 @@ class Codex(Adapter):
             text = f'"${{{shell}_EXECUTION_STRING-}}"'
             program = '"$BASH"' if shell == "BASH" else '"${ZSH_ARGZERO:-zsh}"'
             wrapped = f"exec {hook} --wrap shell {program} -c {text}"
-            scripts.write(folder / file, f"{prelude}case {text} in ''|{own}) ;; *) {wrapped};; esac")
+            # A hook has no call id. A shell call that only spells our hook would write its own events.
+            subject = f'"${{{shell}_EXECUTION_STRING:+${{CODEX_TOOL_CALL_ID-}}}}"{text}'
+            scripts.write(folder / file, f"{prelude}case {subject} in ''|{own}) ;; *) {wrapped};; esac")
         # The model may name a shell that reads no start-up file. Codex looks that one up on the PATH.
         scripts.write(folder / "bin/sh", f'{prelude}exec {hook} --wrap shell /bin/sh "$@"')
         wrapper = scripts.write(folder / "mcp", f'{prelude}exec {hook} --wrap mcp "$@"')
@@ -126,6 +128,9 @@ class Codex(Adapter):
         # Without an id it is a hook, or the snapshot of the login shell; only a command the user typed has a thread.
         role = Role.SHELL if call_id or "CODEX_THREAD_ID" in request.env else Role.HOOK
         return Spawn(role, request.words, call_id=call_id, by_user=not call_id)
+
+    def more_folders(self, args: Sequence[str]) -> list[str]:
+        return take_option(args, "-C", "--cd", "--add-dir")[0]
 
     def _wrap_servers(self, setup: Setup, wrapper: Path, plan: Plan) -> dict[str, Any]:
         layers, untrusted = self._layers(setup)

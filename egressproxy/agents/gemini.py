@@ -15,7 +15,7 @@ from egressproxy.agents import gemini_home, scripts
 from egressproxy.agents.adapter import Adapter, Plan, Role, Setup, Spawn, with_hooks
 from egressproxy.agents.model import UNKNOWN_SERVER, mcp_tool
 from egressproxy.agents.servers import Server, declared, identify
-from egressproxy.agents.settings import Layer, merged, options, read_layer, winner
+from egressproxy.agents.settings import Layer, listed_after, merged, options, read_layer, winner
 from egressproxy.agents.wire import WrapRequest
 from egressproxy.errors import EgressError
 
@@ -113,6 +113,9 @@ class Gemini(Adapter):
         if "GEMINI_PROJECT_DIR" in request.env:
             return Spawn(Role.HOOK, argv)
         return Spawn(Role.SERVER, argv, mcp_tool(identify(servers, argv) or UNKNOWN_SERVER))
+
+    def more_folders(self, args: Sequence[str]) -> list[str]:
+        return [name.strip() for value in listed_after(args, "--include-directories") for name in value.split(",")]
 
     def runs(self, script: str, command: str) -> bool:
         body = script.partition("EXIT\n")[2].rpartition("\n)\n")[0] or script.partition("dotglob; ")[2]

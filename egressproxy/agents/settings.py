@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +106,15 @@ def take_option(args: Sequence[str], *names: str) -> tuple[list[str], list[str]]
         else:
             rest.append(word)
     return values, [*rest, *args[len(options(args)) :]]
+
+
+def listed_after(args: Sequence[str], name: str) -> Iterator[str]:
+    """The values of an option that takes every word up to the next option."""
+    for index, word in enumerate(options(args)):
+        if word == name:
+            yield from takewhile(lambda value: not value.startswith("-"), args[index + 1 :])
+        elif word.startswith(f"{name}="):
+            yield word.partition("=")[2]
 
 
 def project_folders(cwd: Path) -> list[Path]:

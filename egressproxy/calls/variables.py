@@ -12,6 +12,8 @@ from egressproxy.files import write_atomic
 from egressproxy.state import State
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
+EXTENDED = ("GIT_SSH_COMMAND", "GIT_CONFIG_PARAMETERS")
+"""A call adds to what a command inherits in these, and replaces its other variables."""
 _BOTH_CASES_PROXY = ("http_proxy", "https_proxy", "all_proxy", "npm_config_proxy", "npm_config_https_proxy")
 # These beat the proxy that a client's own configuration file names.
 _PROXY = ("PIP_PROXY", "YARN_HTTP_PROXY", "YARN_HTTPS_PROXY", "CARGO_HTTP_PROXY")

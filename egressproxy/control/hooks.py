@@ -13,7 +13,7 @@ from aiohttp import web
 from egressproxy.agents import windows, wire
 from egressproxy.agents.adapters import adapter_for
 from egressproxy.agents.launch import Launch
-from egressproxy.agents.model import SHELL_TOOL, Event, Phase
+from egressproxy.agents.model import AGENT_TOOL, SHELL_TOOL, Event, Phase
 from egressproxy.calls.ancestry import fingerprint, inside_call
 from egressproxy.calls.registry import Call
 from egressproxy.control.hooks_session import DAY, AgentSession
@@ -73,7 +73,7 @@ class Hooks:
         if inside_call(owner):
             raise EgressError("A command inside a tool call cannot start an agent of its own.")
         await self._end(request.match_info["id"])
-        if any(running.session.name == launch.session for running in self._launches.values()):
+        if await self._taken(launch.session):
             raise EgressError(f"Another running agent has the session name {launch.session!r}. Choose another.")
         services = self._services
         session = AgentSession(
@@ -92,6 +92,16 @@ class Hooks:
         await socket.start()
         self._launches[request.match_info["id"]] = _Running(session, socket, owner, fingerprint(owner))
         return web.json_response(refusal and {"violation_type": refusal.violation.value, "detail": refusal.detail})
+
+    async def _taken(self, session: str) -> bool:
+        """Open calls are published by session, so two agents with one name would be blamed for each other's traffic."""
+        if any(running.session.name == session for running in self._launches.values()):
+            return True
+        # Another proxy on the same store may serve it. A launch opens its agent's own call first.
+        calls = self._services.calls
+        await self._services.shared.sync()
+        await calls.close_orphans()
+        return sum(one["tool"] == AGENT_TOOL and one["standing"] for _, one in calls.open_calls(session=session)) > 1
 
     async def _land(self, request: web.Request) -> web.Response:
         await self._end(request.match_info["id"])

@@ -26,6 +26,7 @@ def status_routes(services: Services) -> list[web.RouteDef]:
                 "pid": os.getpid(),
                 "proxy_url": services.proxy_url(),
                 "policy": str(services.policy.path),
+                "policy_files": list(map(str, services.policy.sources.own_files())),
                 "policy_digest": services.policy.digest,
                 "policy_error": services.policy_error,
                 "policy_key": key_id(services.policy_key) if services.policy_key else None,

@@ -31,6 +31,10 @@ class Sources:
     def label(self, path: Path) -> str:
         return os.path.relpath(path, self.folder)
 
+    def own_files(self) -> list[Path]:
+        """Without the presets, which are part of the installation."""
+        return [path for label, path in self.paths.items() if not label.startswith("preset/")]
+
     def read(self, path: Path, label: str) -> bytes:
         self.paths[label] = path
         # Without O_NONBLOCK, a FIFO in place of a file would hang the reader.

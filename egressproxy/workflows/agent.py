@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from egressproxy.agents.adapter import Setup
+from egressproxy.agents.adapter import Adapter, Setup
 from egressproxy.agents.adapters import adapter_for
 from egressproxy.agents.launch import Launch
 from egressproxy.agents.model import AGENT_TOOL
@@ -19,14 +19,15 @@ from egressproxy.agents.servers import expand
 from egressproxy.agents.spawning import Wrapping
 from egressproxy.agents.wire import AGENT_VARIABLE, SOCKET_VARIABLE
 from egressproxy.calls.ancestry import MARKER
-from egressproxy.calls.variables import child_environment
+from egressproxy.calls.variables import EXTENDED, child_environment
 from egressproxy.client import Client
-from egressproxy.errors import EgressError
+from egressproxy.errors import EgressError, PolicyError
 from egressproxy.files import socket_address
 from egressproxy.guard.exposure import policy_warnings, refuse_policy_in_workspace
 from egressproxy.policy.load import load
-from egressproxy.policy.model import Policy
+from egressproxy.policy.source import Sources
 from egressproxy.refusal import Violation
+from egressproxy.sandbox.project import find_project
 from egressproxy.state import State
 from egressproxy.workflows.command import run_command
 
@@ -56,7 +57,7 @@ def check(argv: Sequence[str], isolate: bool) -> Setup:
 
 def run_agent(client: Client, state: State, program: str, setup: Setup, session: str, warn: Warn) -> int:
     adapter = adapter_for(program)
-    _check_policy(client, setup, warn)
+    _check_policy(client, adapter, setup, warn)
     summary = shlex.join([program, *setup.args])
     call = client.open_call(AGENT_TOOL, None, session, summary=summary, standing=True, pid=os.getpid())
     with private_folder(None if setup.isolated else state) as folder:
@@ -65,8 +66,10 @@ def run_agent(client: Client, state: State, program: str, setup: Setup, session:
         plan = adapter.plan(replace(setup, shell_env=shell_env), folder, hook_socket)
         plan.env |= {SOCKET_VARIABLE: str(hook_socket), AGENT_VARIABLE: adapter.name}
         env = child_environment(setup.env, call.env, call.call_id) | plan.env
-        # Some of these carry the agent's own token, and none is a tool's to keep.
-        originals = {name: setup.env.get(name) for name in {*call.env, *plan.env, *shell_env}}
+        # The call's variables carry the agent's own token, and none is a tool's to keep. What they replaced may be a
+        # secret that the proxy holds, so it does not come back either, whatever the policy says by then.
+        originals = {name: setup.env.get(name) for name in (*plan.env, *shell_env)}
+        originals |= {name: setup.env.get(name) if name in EXTENDED else None for name in call.env}
         wrapping = Wrapping(str(folder), originals, _enter_program() if setup.isolated else None)
         servers = tuple(replace(server, url=expand(server.url, setup.env)) for server in plan.servers)
         places = (str(hook_socket), str(setup.cwd), str(setup.home))
@@ -139,25 +142,31 @@ def launched(client: Client, launch: Launch, warn: Warn) -> Iterator[None]:
             client.request("DELETE", path)
 
 
-def policy_files(policy: Policy) -> list[Path]:
-    """Without the presets, which are part of the installation."""
-    return [path for label, path in policy.sources.paths.items() if not label.startswith("preset/")]
-
-
-def _check_policy(client: Client, setup: Setup, warn: Warn) -> None:
+def _check_policy(client: Client, adapter: Adapter, setup: Setup, warn: Warn) -> None:
     status = client.status()
     path, signed = Path(status["policy"]), bool(status["policy_key"])
-    policy = None if status["policy_error"] else load(path)
+    policy, on_disk = None, Sources(path.parent)
+    try:
+        policy = load(path, sources=on_disk)
+    except PolicyError as error:
+        status["policy_error"] = str(error)
     if not setup.isolated:
-        # Also when it is invalid: an agent that can write it can make it valid.
-        files = policy_files(policy) if policy else [path]
-        refuse_policy_in_workspace(files, setup.cwd, signed=signed)
+        # An invalid policy stops short of some of its files, and an agent that can write one can make it valid.
+        files = list(dict.fromkeys([*map(Path, status["policy_files"]), *on_disk.own_files()]))
+        for folder in _workspaces(adapter, setup):
+            refuse_policy_in_workspace(files, folder, signed=signed)
         for warning in policy_warnings(files, signed=signed):
             warn(warning)
-    if policy is None:
+    if policy is None or status["policy_error"]:
         warn(f"The last good policy applies, since the one on disk is invalid: {status['policy_error']}")
     elif not policy.audit and policy.tools.find(AGENT_TOOL) is None:
         warn(f"{policy.path} has no tool `{AGENT_TOOL}`, so the agent cannot reach its model through the proxy.")
+
+
+def _workspaces(adapter: Adapter, setup: Setup) -> Iterator[Path]:
+    """With the repository around each, since a checkout rewrites all of it."""
+    for folder in (setup.cwd, *(setup.cwd / name for name in adapter.more_folders(setup.args))):
+        yield find_project(folder.resolve(), setup.home.resolve()) or folder
 
 
 def _enter_program() -> str:

@@ -21,7 +21,7 @@ from egressproxy.guard.exposure import policy_warnings
 from egressproxy.policy.load import load
 from egressproxy.state import State
 from egressproxy.workflows import isolate
-from egressproxy.workflows.agent import launched, policy_files, private_folder
+from egressproxy.workflows.agent import launched, private_folder
 from egressproxy.workflows.doctor_canary import PYTHON, Canary, Finding, Status, canary, installed_clients
 
 _TOOL = "doctor"
@@ -53,7 +53,7 @@ def _proxy(client: Client, lasting: bool) -> Iterator[Finding]:
         yield Finding(Status.FAIL, "policy", f"the last good one applies, since: {status['policy_error']}")
         return
     policy = load(Path(status["policy"]))
-    warnings = policy_warnings(policy_files(policy), signed=bool(status["policy_key"]))
+    warnings = policy_warnings(policy.sources.own_files(), signed=bool(status["policy_key"]))
     if policy.audit:
         warnings.append("It is in audit mode: what the rules refuse is recorded, and forwarded.")
     elif policy.tools.find(AGENT_TOOL) is None:

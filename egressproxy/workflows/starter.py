@@ -46,6 +46,9 @@ tools:
   # "mcp__tracker__*":        # the MCP server named tracker
   #   allow: [tracker.example.com]
 
+  # agent-hook:               # what the agent runs from its own settings: start-up hooks, a status line
+  #   allow: [hooks.example.com]
+
 # deny: ["*.paste.example"]   # beats every allow
 
 dns:

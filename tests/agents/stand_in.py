@@ -34,7 +34,7 @@ sys.stdin.read()
 
 
 class StandIn:
-    def __init__(self, proxy, folder, agent, files):
+    def __init__(self, proxy, folder, agent, files, env=None):
         self.proxy, self.agent, self.session = proxy, agent, f"{agent}-{os.urandom(4).hex()}"
         self.home, self.project = folder / "home", folder / "project"
         for path in (self.home, self.project):
@@ -46,13 +46,14 @@ class StandIn:
         (folder / agent).chmod(0o700)
         self.process = subprocess.Popen(
             [sys.executable, "-c", LAUNCHER, folder / agent, self.session],
-            env=proxy.env | {"HOME": str(self.home), "TMPDIR": str(folder)},
+            env=proxy.env | {"HOME": str(self.home), "TMPDIR": str(folder)} | (env or {}),
             cwd=self.project,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
         self.args, self.env = json.loads(self.process.stdout.readline())
         self.folder = os.path.dirname(self.env["EGRESSPROXY_HOOK_SOCKET"])
+        self.hook_argv = shlex.split(hook_command(agent))
 
     def close(self):
         if not self.process.stdout.closed:
@@ -67,7 +68,7 @@ class StandIn:
         return json.dumps({"hook_event_name": event, "session_id": "s", "cwd": str(self.project), **fields})
 
     def hook(self, event, **fields):
-        return self.run(shlex.split(hook_command(self.agent)), self.payload(event, **fields))
+        return self.run(self.hook_argv, self.payload(event, **fields))
 
     def before(self, call_id, tool="Bash", **arguments):
         return self._tool("BeforeTool" if self.agent == "gemini" else "PreToolUse", call_id, tool, arguments)
