@@ -188,6 +188,12 @@ def _room_for_connections() -> int:
     return max(16, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS) // 2)
 
 
+class _Loop(uvloop.Loop):
+    async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
+        """`sock_connect` gives no socket type, and without one even a numeric address goes to a resolver thread."""
+        return await super().getaddrinfo(host, port, **{"type": socket.SOCK_STREAM} | hints)
+
+
 def run(config: Config, ready: Callable[[Daemon], None]) -> None:
     """Serve until a signal arrives. SIGTERM lets open requests finish; SIGINT does not wait."""
     handler = logs.configure(as_json=config.json_logs, quiet=config.quiet)
@@ -210,4 +216,4 @@ def run(config: Config, ready: Callable[[Daemon], None]) -> None:
             ready(daemon)
             await daemon.stopping.wait()
 
-    uvloop.run(serve())
+    uvloop.run(serve(), loop_factory=_Loop)

@@ -29,7 +29,7 @@ _OPTIONS = SimpleNamespace(validate_inbound_headers=True, normalize_outbound_hea
 # A debugging aid that `python -O` leaves out too: it checks the Python type of each field, for 8% of a request's time.
 http.MessageData.__post_init__ = lambda self: None  # type: ignore[method-assign]
 # h2 describes each frame for a log that is off, and spells out its whole payload in hexadecimal to do so.
-DataFrame._body_repr = lambda self: f"{len(self.data)} bytes"  # type: ignore[method-assign]
+DataFrame._body_repr = lambda self: f"{len(self.data)} bytes"  # type: ignore[method-assign, attr-defined]
 
 
 def context(client: connection.Client, server: connection.Server) -> Context:
