@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, cast
 
+import h2.errors
+import h2.events
 import h11
 from h11._readers import ChunkedReader, ContentLengthReader
 from hyperframe.frame import DataFrame
@@ -13,7 +15,7 @@ from mitmproxy import connection, http
 from mitmproxy.net.http import http1
 from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.context import Context
-from mitmproxy.proxy.layers.http import _http1, _http2
+from mitmproxy.proxy.layers.http import _http1, _http2, _http_h2
 from mitmproxy.proxy.layers.http._base import ReceiveHttp
 from mitmproxy.proxy.layers.http._events import ErrorCode, RequestHeaders, ResponseHeaders, ResponseProtocolError
 
@@ -22,6 +24,8 @@ from egressproxy.net.sockets import END_OF_HEAD, MAX_HEAD, HeadTooLarge
 Commands = Generator[commands.Command, Any]
 
 MAX_STREAMS = 100
+NOT_TAKEN = "it did not take the request"
+"""An HTTP/2 origin's word that it has not acted on a request, which is then safe to send again."""
 STARTS_LIKE_HTTP = re.compile(rb"[\r\n]*(?:[A-Za-z][A-Za-z_-]{0,23}(?: [!-~]| ?\Z)|\Z)")
 # All that the state machines read of mitmproxy's options. None comes from the user.
 _OPTIONS = SimpleNamespace(validate_inbound_headers=True, normalize_outbound_headers=True, http2_ping_keepalive=0)
@@ -154,8 +158,43 @@ def _unsent(codec: _http2.Http2Connection) -> int:
     return sum(len(chunk.data) for queue in buffers.values() for chunk in queue) if buffers else 0
 
 
+@dataclass
+class _Retiring(h2.events.Event):
+    last_stream_id: int
+
+
+class _Graceful(_http_h2.BufferedH2Connection):
+    """h2 takes any GOAWAY for the end. One with no error means only that no new stream may start."""
+
+    def _receive_goaway_frame(self, frame: Any) -> Any:
+        if frame.error_code or not (self.open_outbound_streams or self.open_inbound_streams):
+            return super()._receive_goaway_frame(frame)
+        return [], [_Retiring(frame.last_stream_id)]
+
+
+def _make_graceful(codec: _http2.Http2Connection) -> None:
+    connection = codec.h2_conn
+    connection.__class__ = _Graceful
+    # The table holds methods that were bound when the connection was made.
+    table: dict[Any, Any] = connection._frame_dispatch_table
+    table[next(kind for kind in table if kind.__name__ == "GoAwayFrame")] = connection._receive_goaway_frame
+
+
 class Http2Server(_http2.Http2Server):
     unsent = _unsent
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        _make_graceful(self)
+
+    def handle_h2_event(self, event: Any) -> Generator[commands.Command, Any, bool]:
+        if type(event) is _Retiring:
+            return False
+        return (yield from super().handle_h2_event(event))
+
+    def waits(self, stream_id: int) -> bool:
+        """Whether some of this stream's response waits for the client's window."""
+        return bool(self.h2_conn.stream_buffers.get(stream_id))
 
     def forget(self, stream_id: int) -> None:
         self.streams.pop(stream_id, None)
@@ -172,11 +211,16 @@ class Http2Server(_http2.Http2Server):
 class Http2Client(_http2.Http2Client):
     unsent = _unsent
     provisional_max_concurrency = MAX_STREAMS
+    _retiring = False
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        _make_graceful(self)
 
     def has_room(self) -> bool:
         """Without room, mitmproxy would queue the whole request in memory."""
         limit = min(MAX_STREAMS, self.h2_conn.remote_settings.max_concurrent_streams)
-        return self.h2_conn.open_outbound_streams < limit
+        return not self._retiring and self.h2_conn.open_outbound_streams < limit
 
     def forget(self, stream_id: int) -> None:
         if (ours := self.our_stream_id.pop(stream_id, None)) is not None:
@@ -189,4 +233,13 @@ class Http2Client(_http2.Http2Client):
             if length := getattr(event, "flow_controlled_length", 0):
                 self.h2_conn.acknowledge_received_data(length, stream_id)
             return False
-        return (yield from super().handle_h2_event(event))
+        if type(event) is _Retiring:
+            self._retiring = True
+            untaken = [ours for ours in self.streams if ours > event.last_stream_id]
+        elif type(event) is h2.events.StreamReset and event.error_code == h2.errors.ErrorCodes.REFUSED_STREAM:
+            untaken = [event.stream_id]
+        else:
+            return (yield from super().handle_h2_event(event))
+        for ours in untaken:
+            yield ReceiveHttp(ResponseProtocolError(ours, NOT_TAKEN, ErrorCode.GENERIC_SERVER_ERROR))
+        return False

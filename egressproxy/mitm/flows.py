@@ -17,6 +17,7 @@ from egressproxy.refusal import Refusal, Violation
 _METHOD = re.compile(rb"[A-Za-z][A-Za-z_-]*")
 _PATH = re.compile(rb"/[!-~\x80-\xff]*|\*")
 _LINE_BREAK = re.compile(rb"[\0\r\n]")
+_OPTIONAL_UPGRADE = re.compile(r"h2c|tls/1\.\d")
 _HOP_BY_HOP = ("proxy-authorization", "proxy-connection", "expect", "http2-settings", "trailer")
 
 
@@ -67,12 +68,13 @@ def read_request(request: http.Request, entrance: Entrance, policy: Policy, has_
     if data.scheme not in (b"", scheme.encode()):
         flaw = flaw or Refusal(Violation.NAME_MISMATCH, f"the connection is {scheme}, but its URL is not")
     websocket = upgrade == "websocket" and data.method == b"GET" and not (has_body or http2)
-    if upgrade not in ("", "h2c") and not websocket:
+    ignored = _OPTIONAL_UPGRADE.fullmatch(upgrade) if upgrade else None
+    if upgrade and not (ignored or websocket):
         flaw = flaw or Refusal(Violation.PROTOCOL_NOT_ALLOWED, f"an upgrade to {upgrade[:40]!r} is not allowed")
     credential = entrance.credential if entrance.authority else headers.get("proxy-authorization") or None
     headers.remove(*_HOP_BY_HOP)
-    if upgrade == "h2c":
-        # Java offers it with every plain request, and goes on in HTTP/1.1 when nobody takes it up.
+    if ignored:
+        # Java's and Apache's clients offer these with every plain request, and go on when nobody takes them up.
         headers.remove("upgrade", "connection")
     if websocket:
         # Compressed messages could expand without limit before they are checked.

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _BACKLOG = 512 * 1024
 _HARD_BACKLOG = 16 * 1024 * 1024
+_MAX_UNDECIDED = 5 * codecs.MAX_STREAMS
 _CLOSED_BY_US = "the proxy closed the connection"
 
 
@@ -50,6 +51,10 @@ class Link:
         self.requests = 0
         self.fault: str | None = None
         """Why what the client sent could not be read as a request."""
+        self.undecided = 0
+        """Requests that await their verdict. A cancelled one does too, though HTTP/2's limit no longer counts it."""
+        self.stalled: set[Peer | None] = set()
+        """Upstream peers that are not read, because the client is not taking a response that they carry."""
         self.queued = 0
         """Request bytes that wait for a verdict or a connection."""
         self.held = 0
@@ -120,6 +125,9 @@ class Link:
 
     def deliver(self, peer: Peer, event: Any) -> None:
         if peer is self.client and type(event) is RequestHeaders:
+            if self.undecided >= _MAX_UNDECIDED:
+                self.abort()
+                return
             self.requests += 1
             self._head_since = None
             self.streams[event.stream_id] = Stream(self, event)
@@ -168,9 +176,15 @@ class Link:
             client_full, servers_full = client.congested, False
             if to_client + to_servers > _HARD_BACKLOG:
                 self.abort()
+        all_stop = client_full and (client.congested or to_client > _HARD_BACKLOG // 4)
+        if client_full and not all_stop:
+            # A client may leave one response unread until it has another, so the others must go on.
+            self.stalled = {stream.upstream for stream in self.streams.values() if client.codec.waits(stream.id)}
+        elif self.stalled:
+            self.stalled = set()
         for peer in peers:
             if peer.open:
-                peer.read(not client_full)
+                peer.read(not (all_stop or peer in self.stalled))
                 servers_full = servers_full or peer.congested
         # A client that sends requests and reads no answers must stall too.
         hoarding = client.congested and client.transport.get_write_buffer_size() > _HARD_BACKLOG // 4

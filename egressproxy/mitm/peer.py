@@ -11,6 +11,7 @@ from mitmproxy.proxy.layers.http._base import ReceiveHttp
 from mitmproxy.proxy.layers.http._events import RequestData, ResponseData
 
 from egressproxy.mitm.codecs import Unreadable
+from egressproxy.net.sockets import never_read_ahead
 
 if TYPE_CHECKING:
     from egressproxy.mitm.link import Link
@@ -49,6 +50,8 @@ class Peer(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self.transport.set_write_buffer_limits(high=_WRITE_BUFFER)
         tls = transport.get_extra_info("ssl_object")
+        if tls is not None and self is not self.link.client:
+            never_read_ahead(transport)
         self.http2 = tls is not None and tls.selected_alpn_protocol() == "h2"
         self.open, self.connection.state = True, ConnectionState.OPEN
         self.link.attach(self)

@@ -26,7 +26,7 @@ class Pool:
     def idle(self, route: Route, secure: bool) -> Peer | None:
         key = _key(route, secure)
         for peer in self.peers:
-            if peer.open and peer.key == key and peer.codec.has_room():
+            if peer.open and peer.key == key and peer.codec.has_room() and peer not in self._link.stalled:
                 return peer
         return None
 

@@ -13,6 +13,7 @@ from mitmproxy.flow import Error
 from mitmproxy.proxy.layers.http import _events as events
 
 from egressproxy.mitm import flows
+from egressproxy.mitm.codecs import NOT_TAKEN
 from egressproxy.mitm.peer import Peer
 from egressproxy.mitm.websocket import WebSocketRelay
 from egressproxy.net.failure import UpstreamFailure
@@ -39,7 +40,9 @@ class Stream:
         """The body so far. None once it is passed on or thrown away as it comes."""
         self._held = self._queued = self._received = 0
         self._request_ended = self._answered = self._over = self._reused = self._filtered = False
+        self._retried = False
         self._deciding = True
+        link.undecided += 1
         self._expects_continue = not head.end_stream and "expect" in head.request.headers
         self._websocket: WebSocketRelay | None = None
         self._task = asyncio.create_task(self._run())
@@ -70,6 +73,7 @@ class Stream:
                 await addon.request(self.flow)
         finally:
             self._deciding = False
+            self.link.undecided -= 1
         ex.on_abort = lambda refusal: self.link.step(self.fail, Refused(refusal))
 
     async def _collect(self) -> bytes:
@@ -223,12 +227,20 @@ class Stream:
         if self._websocket:
             self.end()
             self.link.client.close()
-        elif self._reused and not (self.flow.response or ex.has_body) and ex.method in ("GET", "HEAD"):
-            # The origin closed an idle connection just as it was reused.
+        elif self._may_retry(reason):
+            self._retried, ex.bytes_out = True, 0
             self._drop_upstream()
             self._task = asyncio.create_task(self._retry())
         else:
             self.fail(UpstreamFailure(f"the connection to {ex.target.authority} failed: {reason}"))
+
+    def _may_retry(self, reason: str) -> bool:
+        if self._retried or self.flow.response:
+            return False
+        if reason == NOT_TAKEN:
+            return self._filtered  # Only a body that was held whole is still here.
+        # The origin closed an idle connection just as it was reused.
+        return self._reused and not self.ex.has_body and self.ex.method in ("GET", "HEAD")
 
     async def _retry(self) -> None:
         try:

@@ -18,7 +18,7 @@ import h2.connection
 import h2.events
 import h2.settings
 import pytest
-from hyperframe.frame import DataFrame
+from hyperframe.frame import DataFrame, GoAwayFrame
 from hypothesis import given
 from hypothesis import strategies as st
 from mitmproxy import http, options
@@ -49,7 +49,7 @@ COVERED = {
     "mitmproxy.net.http.validate": {"validate_headers"},
     "mitmproxy.proxy": {"commands", "events", "mode_servers", "server"},
     "mitmproxy.proxy.context": {"Context"},
-    "mitmproxy.proxy.layers.http": {"_events", "_hooks", "_http1", "_http2"},
+    "mitmproxy.proxy.layers.http": {"_events", "_hooks", "_http1", "_http2", "_http_h2"},
     "mitmproxy.proxy.layers.http._base": {"ReceiveHttp"},
     "mitmproxy.proxy.layers.http._events": {
         "ErrorCode",
@@ -147,7 +147,7 @@ def test_private_names_are_imported_only_in_mitm_and_each_is_covered_here():
     [
         (codecs.Http1Server, {"read_headers"}),
         (codecs.Http1Client, {"read_headers"}),
-        (codecs.Http2Server, set()),
+        (codecs.Http2Server, {"handle_h2_event"}),
         (codecs.Http2Client, {"handle_h2_event", "provisional_max_concurrency"}),
         (codecs._ChunkedReader, set()),
     ],
@@ -376,6 +376,18 @@ def test_an_http2_upstream_maps_streams_knows_its_room_and_ignores_a_forgotten_s
     client.codec.forget(43)
     assert client.codec.has_room() and not client.closed
     assert not any(value for value in vars(client.codec).values() if isinstance(value, dict))
+
+
+def test_a_graceful_goaway_ends_only_the_streams_that_the_origin_did_not_take():
+    client = Driver(codecs.Http2Client)
+    peer = h2_peer(client, client_side=False)
+    for number in (41, 43):
+        client.handle(ev.RequestHeaders(number, request(b"HTTP/2.0"), True))
+    peer.receive_data(client.take())
+    (untaken,) = client.feed(GoAwayFrame(last_stream_id=1).serialize())
+    assert (untaken.stream_id, untaken.message, client.codec.has_room()) == (43, codecs.NOT_TAKEN, False)
+    peer.send_headers(1, [(":status", "200")], end_stream=True)
+    assert kinds(client.feed(peer.data_to_send())) == [ev.ResponseHeaders, ev.ResponseEndOfMessage]
 
 
 def test_a_client_hello_is_recognised_only_when_whole_and_shows_its_raw_extensions():
