@@ -41,6 +41,7 @@ class TrustFiles:
         wanted = {
             files.bundle: text,
             files.wgetrc: f"ca_certificate = {files.bundle}\nuse_proxy = on\n",
+            folder / ".curlrc": "# Read in place of the user's own, where a `proxy` line would beat the variables.\n",
             folder / "ca.pem": ca,
         }
         for path, content in wanted.items():
@@ -60,6 +61,7 @@ def proxy_variables(proxy_url: str, trust: TrustFiles) -> dict[str, str]:
         **dict.fromkeys(_PROXY, proxy_url),
         **dict.fromkeys(_BUNDLE, str(trust.bundle)),
         "WGETRC": str(trust.wgetrc),
+        "CURL_HOME": str(trust.wgetrc.parent),
         "NODE_USE_ENV_PROXY": "1",
         "GIT_HTTP_PROXY_AUTHMETHOD": "basic",
         "GIT_CONFIG_PARAMETERS": f"'http.proxy={proxy_url}'",

@@ -12,6 +12,7 @@ from tests.support.git_server import git_route, make_repository
 from tests.support.memory import resident
 from tests.support.origin import Origin
 from tests.support.proxy import EGRESSPROXY
+from tests.support.raw_server import RawServer
 
 POLICY = 'tools: {Bash: {allow: ["a.test:*"]}}'
 AWKWARD_ID = "call#1=/x"
@@ -62,6 +63,14 @@ def test_git_clones_whatever_proxy_its_own_settings_name(proxy, origin, tmp_path
     (proxy.home / ".gitconfig").write_text("[http]\nproxy = http://127.0.0.1:1\n")
     clone(proxy, origin, tmp_path, {"a.txt": b"text"}, call_id=AWKWARD_ID, session="git", env={"NO_PROXY": "*"})
     assert {(r["verdict"], r["call_id"]) for r in proxy.records(2, session="git")} == {("allow", AWKWARD_ID)}
+
+
+@pytest.mark.parametrize(("client", "file", "key"), [("curl", ".curlrc", "proxy"), ("wget", ".wgetrc", "https_proxy")])
+def test_a_proxy_in_a_clients_own_file_does_not_lead_around_this_one(proxy, origin, tmp_path, client, file, key):
+    with RawServer(lambda sock: None) as other:
+        (tmp_path / file).write_text(f"{key} = http://127.0.0.2:{other.port}\n")
+        done = proxy.run("Bash", *CLIENTS[client], origin.url(), env={"HOME": str(tmp_path)})
+    assert (done.stdout, other.connections) == ("hello", 0)
 
 
 @pytest.mark.slow
