@@ -19,6 +19,8 @@ AGENTS = ("claude", "codex", "gemini")
 PATIENCE = 45.0
 BLOCK = 2
 CANNOT_RUN = 126
+# Under isolation, the program that moves a command into its sandbox. It is also a module.
+ENTER = b"/run/egressproxy/enter"
 # Exit code 2 after these would hide a result or keep the agent from stopping, and there is nothing left to prevent.
 PAST_EVENTS = (
     *("SessionStart", "SessionEnd", "SubagentStart", "SubagentStop", "Stop", "UserPromptSubmit"),
@@ -98,6 +100,16 @@ def inherited() -> list[bytes]:
         return [name + b"=" + value for name, value in posix.environ.items()]
 
 
+def enter_sandbox(words: list[bytes], env: dict[bytes, bytes]) -> None:
+    """Does what starting ENTER would, without a second interpreter. Returns if it is another Python's module."""
+    sys.path.insert(0, ENTER.rpartition(b"/")[0].decode())
+    try:
+        import enter  # type: ignore[import-not-found]
+    except ImportError:
+        return
+    enter.stand_in(words, env)
+
+
 def wrap(agent: str, path: bytes, words: list[str]) -> int:
     fields = [b"wrap", encode(agent), b"%d" % len(words), *map(encode, words), *inherited()]
     try:
@@ -110,6 +122,8 @@ def wrap(agent: str, path: bytes, words: list[str]) -> int:
     count = int(answer[3])
     argv = answer[4 : 4 + count]
     env = {name: value for name, _, value in (entry.partition(b"=") for entry in answer[4 + count :]) if name}
+    if argv[0] == ENTER:
+        enter_sandbox(argv[1:], env)
     # Python ignores these two, and a command would inherit that: `yes | head` must end quietly.
     _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)

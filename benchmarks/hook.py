@@ -8,7 +8,6 @@ noise falls on all alike. `benchmarks.isolation` times the wrapper under `--isol
 import argparse
 import os
 import resource
-import shlex
 import statistics
 import subprocess
 import sys
@@ -18,7 +17,6 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from egressproxy.agents.scripts import hook_command
 from tests.agents.stand_in import StandIn
 from tests.support.dns_server import DnsServer
 from tests.support.proxy import BIN, Proxy
@@ -62,7 +60,7 @@ def one_round(one, number):
         tool = "run_shell_command" if one.agent == "gemini" else "Bash"
         return one.payload(event, tool_name=tool, tool_input={"command": COMMAND}, tool_use_id=call_id)
 
-    hook, call_id = shlex.split(hook_command(one.agent)), f"call-{number}"
+    hook, call_id = one.hook_argv, f"call-{number}"
     before, after = ("BeforeTool", "AfterTool") if one.agent == "gemini" else ("PreToolUse", "PostToolUse")
     timed("python", [sys.executable, "-I", "-S", "-c", ""])
     timed("before", hook, payload(before, call_id))

@@ -20,24 +20,24 @@ TARGET_MS = 50
 SHELL_CALLS, LAUNCHES = 100, 10
 POLICY = "guard: {require_trust: []}\ntools: {agent: {allow: [model.test]}, Bash: {allow: [a.test]}}"
 AGENT = """
-import json, os, subprocess, sys, time
+import json, os, resource, subprocess, sys, time
 
 hook = json.load(open(sys.argv[2]))["hooks"]["PreToolUse"][0]["hooks"][0]["command"]
 script = "true && eval 'printenv EGRESSPROXY_CALL' && pwd -P >| /tmp/cwd"
 ways = {
     "plain": ["bash", "-c", script],
-    "entered": [os.environ["EGRESSPROXY_ENTER"], "Bash", "bash", "-c", script],
     "wrapped": [os.environ["CLAUDE_CODE_SHELL_PREFIX"], script],
 }
-times = {name: [] for name in ways}
+times = {name: [] for name in (*ways, "cpu")}
 for number in range(int(os.environ["CALLS"])):
     call = {"session_id": "s", "cwd": os.getcwd(), "tool_name": "Bash", "tool_use_id": f"call-{number}"}
     call["tool_input"] = {"command": "printenv EGRESSPROXY_CALL"}
     subprocess.run(hook, shell=True, check=True, input=json.dumps(call | {"hook_event_name": "PreToolUse"}).encode())
     for name, argv in ways.items():
-        started = time.perf_counter()
+        used, started = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.perf_counter()
         output = subprocess.check_output(argv, text=True)
         times[name].append((time.perf_counter() - started) * 1000)
+    times["cpu"].append((sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used) * 1000)
     assert output.strip() == call["tool_use_id"], output
     subprocess.run(hook, shell=True, check=True, input=json.dumps(call | {"hook_event_name": "PostToolUse"}).encode())
 json.dump(times, open("times.json", "w"))
@@ -73,7 +73,7 @@ def main():
     added = medians["wrapped"] - medians["plain"]
     print(f"{'A plain shell call':44}{medians['plain']:7.1f} ms")
     print(f"{'Added by wrapping it, under isolation':44}{added:7.1f} ms  (target: at most {TARGET_MS})")
-    print(f"{'  of which entering the sandbox':44}{medians['entered'] - medians['plain']:7.1f} ms")
+    print(f"{'  CPU time of the wrapper itself':44}{medians['cpu']:7.1f} ms")
     print(f"{'run -- true, with the proxy up':44}{medians['run']:7.1f} ms")
     print(f"{'Added by --isolate':44}{medians['run --isolate'] - medians['run']:7.1f} ms")
     return 0 if added <= TARGET_MS else 1

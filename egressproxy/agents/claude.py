@@ -92,8 +92,8 @@ class Claude(Adapter):
         return found
 
     def plan(self, setup: Setup, folder: Path, socket: Path) -> Plan:
-        hook = scripts.hook_command(self.name)
-        body = prefix_script(hook, scripts.own_hooks(self.name, self.all_installed(setup)))
+        hook = scripts.compiled_hook(self.name, folder)
+        body = prefix_script(hook, scripts.own_hooks(hook, *self.all_installed(setup)))
         prefix = str(scripts.write(folder / "shell-prefix", scripts.prelude(socket) + body))
         given, args = take_option(setup.args, "--settings")
         # Claude Code reads only the last --settings, so the user's own goes into ours.

@@ -89,8 +89,8 @@ class Codex(Adapter):
         return found
 
     def plan(self, setup: Setup, folder: Path, socket: Path) -> Plan:
-        hook, prelude = scripts.hook_command(self.name), scripts.prelude(socket)
-        own = scripts.own_hooks(self.name, self.all_installed(setup))
+        hook, prelude = scripts.compiled_hook(self.name, folder), scripts.prelude(socket)
+        own = scripts.own_hooks(hook, *self.all_installed(setup))
         for file, shell in (("bash-env", "BASH"), (".zshenv", "ZSH")):
             text = f'"${{{shell}_EXECUTION_STRING-}}"'
             program = '"$BASH"' if shell == "BASH" else '"${ZSH_ARGZERO:-zsh}"'

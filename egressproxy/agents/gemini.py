@@ -68,7 +68,7 @@ class Gemini(Adapter):
         return found
 
     def plan(self, setup: Setup, folder: Path, socket: Path) -> Plan:
-        hook, prelude = scripts.hook_command(self.name), scripts.prelude(socket)
+        hook, prelude = scripts.compiled_hook(self.name, folder), scripts.prelude(socket)
         path = setup.env.get("PATH", os.defpath)
         file = self.settings_file(setup, managed=False)
         user = read_layer(file)
@@ -85,7 +85,7 @@ class Gemini(Adapter):
             unwrapped = f'exec {shlex.quote(real)} "$@"'
             body = f'[ -n "${{GEMINI_CLI-}}${{GEMINI_PROJECT_DIR-}}" ] || {unwrapped}\n'
             if program == "bash":
-                own_hooks = scripts.own_hooks(self.name, self.all_installed(setup))
+                own_hooks = scripts.own_hooks(hook, *self.all_installed(setup))
                 body += f'case "$#$1" in 2-c) case $2 in {own_hooks}) eval "exec $2";; esac;; esac\n'
             body += f'exec {hook} --wrap program {shlex.quote(program)} "$@"'
             scripts.write(folder / "bin" / program, prelude + body)

@@ -77,7 +77,7 @@ def install(adapter: Adapter, setup: Setup, managed: bool, socket: Path | None) 
     prefix = file.parent / claude.INSTALLED_PREFIX
     if adapter.name == "claude":
         wanted["env", claude.PREFIX] = str(prefix)
-        body = claude.prefix_script(command, scripts.own_hooks(adapter.name, (command,)))
+        body = claude.prefix_script(command, scripts.own_hooks(command))
         outcome.set(prefix, f"#!/bin/sh\n{body}\n", 0o755)
     if adapter.name == "codex" and not managed:
         for event, groups in hooks.items():

@@ -26,6 +26,7 @@ _SWITCHES = (
 class CannotIsolate(EgressError):
     def __init__(self, reason: str) -> None:
         super().__init__(f"cannot isolate, so the command was not started: {reason}")
+        self.reason = reason
 
 
 class CannotProtect(EgressError):

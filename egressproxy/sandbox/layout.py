@@ -178,7 +178,7 @@ class Layout:
             if not request.cwd.is_relative_to(path):
                 yield path, None
         if self.project:
-            for folder in {self.project, request.cwd}:
+            for folder in (each for each in (request.cwd, *request.cwd.parents) if each.is_relative_to(self.project)):
                 # A folder even for .mcp.json: git does not see an empty one, so it cannot be committed by accident.
                 yield from ((folder / name, True) for name in places.PROJECT_SETTINGS)
                 yield from ((folder / name, None) for name in places.PROJECT_SETTINGS_IF_PRESENT)

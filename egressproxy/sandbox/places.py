@@ -50,6 +50,8 @@ class AgentHome:
 
 def agent_homes(home: Path, env: Mapping[str, str]) -> dict[str, AgentHome]:
     claude = env.get("CLAUDE_CONFIG_DIR")
+    codex = Path(env.get("CODEX_HOME") or home / ".codex").absolute()
+    profiles = sorted(file.name for file in codex.glob("*.config.toml"))
     return {
         "claude": AgentHome(
             Path(claude or home / ".claude").absolute(),
@@ -58,8 +60,8 @@ def agent_homes(home: Path, env: Mapping[str, str]) -> dict[str, AgentHome]:
             files=() if claude else (home / ".claude.json",),
         ),
         "codex": AgentHome(
-            Path(env.get("CODEX_HOME") or home / ".codex").absolute(),
-            settings=("config.toml", "hooks.json", ".env", "rules/"),
+            codex,
+            settings=("config.toml", *profiles, "hooks.json", ".env", "rules/"),
             shared=("shell_snapshots", "skills", "tmp"),
         ),
         "gemini": AgentHome(

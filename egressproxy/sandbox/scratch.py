@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import py_compile
 import shutil
 import socket
 import tempfile
@@ -31,6 +32,7 @@ class Scratch:
         enter = self.agent_runtime / "enter"
         enter.write_bytes(f"#!{RUNTIME}/python -IS\n".encode() + (PROGRAMS / "enter.py").read_bytes())
         enter.chmod(0o700)
+        py_compile.compile(str(PROGRAMS / "enter.py"), str(enter.with_suffix(".pyc")), doraise=True)  # for the hook
 
         # The machine's own hosts file stays out: a name found there would reach the proxy as a bare address.
         names = {"localhost": "127.0.0.1", socket.gethostname(): "127.0.0.1", **hosts}

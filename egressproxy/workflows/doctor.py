@@ -19,6 +19,7 @@ from egressproxy.client import Client
 from egressproxy.errors import EgressError
 from egressproxy.guard.exposure import policy_warnings
 from egressproxy.policy.load import load
+from egressproxy.sandbox.host import CannotIsolate
 from egressproxy.state import State
 from egressproxy.workflows import isolate
 from egressproxy.workflows.agent import launched, private_folder
@@ -42,7 +43,7 @@ def examine(client: Client, state: State, named: Sequence[str], root: Path) -> I
     setup = Setup(os.environ, Path.cwd(), root=root)
     for name in named or [name for name in ADAPTERS if shutil.which(name)]:
         yield from _agent(ADAPTERS[name], setup, lasting, Status.FAIL if named else Status.WARN)
-    yield from _cooperation(state)
+    yield from _cooperation(client, state)
 
 
 def _proxy(client: Client, lasting: bool) -> Iterator[Finding]:
@@ -106,7 +107,7 @@ def _agent(adapter: Adapter, setup: Setup, lasting: bool, gravity: Status) -> It
         yield Finding(Status.NOTE, name, "its hooks are in settings that the user or a project can override")
 
 
-def _cooperation(state: State) -> Iterator[Finding]:
+def _cooperation(client: Client, state: State) -> Iterator[Finding]:
     yield Finding(
         Status.NOTE,
         "cooperative",
@@ -114,8 +115,10 @@ def _cooperation(state: State) -> Iterator[Finding]:
         "tool's identity and forge hook events; traffic to loopback is not traced",
     )
     try:
-        isolate.require()
+        isolate.probe(client, state)
+    except CannotIsolate as error:
+        yield Finding(Status.WARN, "isolation", f"--isolate would refuse to start: {error.reason}")
     except EgressError as error:
         yield Finding(Status.WARN, "isolation", str(error))
     else:
-        yield Finding(Status.NOTE, "isolation", "its programs are installed; `run --isolate --tool T -- true` tries it")
+        yield Finding(Status.OK, "isolation", "a sandbox starts, and the proxy records what it asks for")

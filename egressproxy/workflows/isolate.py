@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,10 +14,16 @@ from egressproxy.policy.model import Policy
 from egressproxy.policy.sections.isolate import expand
 from egressproxy.policy.signature import signature_path
 from egressproxy.sandbox import handover, host, launcher, project
+from egressproxy.sandbox.cell import PYTHON
 from egressproxy.sandbox.handover import Claim
 from egressproxy.sandbox.layout import Request
 from egressproxy.state import State, default_policy
 from egressproxy.text import printable
+from egressproxy.trace.reader import Filter, Reader
+
+_LOOK_UP = """import contextlib, socket
+with contextlib.suppress(OSError):
+    socket.gethostbyname("canary.test")"""
 
 
 def require() -> None:
@@ -33,6 +39,19 @@ def policy_in_force(client: Client) -> Policy:
         reason = status["policy_error"] or "It has changed just now; try again."
         raise host.CannotIsolate(f"{policy.path} is not the policy that the proxy enforces. {reason}")
     return policy
+
+
+def probe(client: Client, state: State) -> None:
+    """Start a real sandbox, outside any project, and see that the proxy serves it. Raises what `--isolate` would."""
+    require()
+    argv, policy = [PYTHON, "-I", "-S", "-c", _LOOK_UP], policy_in_force(client)
+    with client.call("doctor", session=f"doctor-{os.urandom(4).hex()}", summary="a look-up in a sandbox") as call:
+        request = replace(_request(state, policy, argv, {}), cwd=Path("/"))
+        claim = Claim(call.tool, call.session, call.call_id)
+        _launch(state, argv, request, claim, call.proxy_url, client.socket_path, lambda warning: None)
+    with Reader(state) as reader:
+        if not any(record["isolated"] for record in reader.records(Filter(call_id=call.call_id))):
+            raise host.CannotIsolate("a sandbox started, but its look-up of a name did not reach the proxy.")
 
 
 def run_call(
@@ -73,12 +92,22 @@ def run_agent(
     return _launch(state, argv, request, Claim("agent", session), proxy_url, control_socket)
 
 
+def _warn(warning: str) -> None:
+    print(f"egressproxy: {printable(warning)}", file=sys.stderr)
+
+
 def _launch(
-    state: State, argv: Sequence[str], request: Request, claim: Claim, proxy_url: str, control_socket: Path | None
+    state: State,
+    argv: Sequence[str],
+    request: Request,
+    claim: Claim,
+    proxy_url: str,
+    control_socket: Path | None,
+    notify: Callable[[str], None] = _warn,
 ) -> int:
     capture = handover.socket_path(control_socket or state.control_socket)
     launch = launcher.Launch(argv, request, claim, proxy_url, capture, state.folder("sandboxes"))
-    return launcher.run(launch, lambda warning: print(f"egressproxy: {printable(warning)}", file=sys.stderr))
+    return launcher.run(launch, notify)
 
 
 def _request(state: State, policy: Policy, argv: Sequence[str], env: Mapping[str, str]) -> Request:

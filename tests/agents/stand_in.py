@@ -53,7 +53,7 @@ class StandIn:
         )
         self.args, self.env = json.loads(self.process.stdout.readline())
         self.folder = os.path.dirname(self.env["EGRESSPROXY_HOOK_SOCKET"])
-        self.hook_argv = shlex.split(hook_command(agent))
+        self.hook_argv = shlex.split(hook_command(agent, file=f"{self.folder}/egressproxy_hook.pyc"))
 
     def close(self):
         if not self.process.stdout.closed:

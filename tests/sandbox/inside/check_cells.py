@@ -66,6 +66,14 @@ print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     assert agent.ok(f"python3 -c {shlex.quote(code)}") == "5"
 
 
+def test_the_wrapper_enters_the_sandbox_without_a_second_interpreter(agent):
+    script = "touch /tmp/up; until [ -e /tmp/seen ]; do sleep 0.05; done; readlink /proc/self/ns/net; exit 3"
+    start = f'CLAUDE_CODE_CHILD_SESSION=1 "$CLAUDE_CODE_SHELL_PREFIX" {shlex.quote(script)}'
+    look = "until [ -e /tmp/up ]; do sleep 0.05; done; grep -c egressproxy_hook.pyc /proc/$!/cmdline; touch /tmp/seen"
+    sandbox = agent.ok(enter("agent-hook", "readlink /proc/self/ns/net"))
+    assert agent(f"{start} & {look}; wait $!") == (3, f"1\n{sandbox}")
+
+
 def test_each_tool_has_one_sandbox_of_its_own(agent):
     where = "readlink /proc/self/ns/net /proc/self/ns/pid"
     seen = [agent.ok(where), *(agent.ok(enter(tool, where)) for tool in ("Bash", ONE, TWO))]

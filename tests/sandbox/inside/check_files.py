@@ -103,6 +103,15 @@ def test_the_state_folder_shows_only_what_clients_need(proxy, inside):
     inside.fails('echo >>"$SSL_CERT_FILE"')
 
 
+def test_settings_between_the_project_and_the_working_folder_cannot_be_made(proxy):
+    """Claude Code reads .mcp.json, and Codex reads .codex, in each of those folders."""
+    (cwd := proxy.work / "packages/app").mkdir(parents=True)
+    with isolated_shell(proxy, "below", cwd) as live:
+        live.ok("echo x >../ordinary")
+        live.fails("echo {} >../.mcp.json")
+        live.fails("mkdir -p ../.codex && echo >../.codex/config.toml")
+
+
 def test_a_command_cannot_open_a_call(proxy, inside):
     inside.fails("egressproxy env --tool Other")
     inside.fails("python3 -c 'import egressproxy; egressproxy.Client().open_call(\"Other\")'")

@@ -112,6 +112,24 @@ def test_where_isolation_is_impossible_the_command_does_not_start(proxy, obstacl
     assert os.listdir(proxy.work) == []
 
 
+@pytest.mark.parametrize(
+    ("obstacle", "finding"),
+    [
+        ("true", "ok   isolation    a sandbox starts"),
+        ("mount --bind /bin/false $(command -v nft)", "warn isolation    --isolate would refuse to start: nftables"),
+    ],
+)
+def test_doctor_tries_a_real_sandbox(proxy, obstacle, finding):
+    user = ["unshare", f"--map-user={os.getuid()}", f"--map-group={os.getgid()}"]
+    doctor = ["env", "PATH=/usr/bin", *EGRESSPROXY, "doctor", "--root", str(proxy.folder)]
+    script = f"{obstacle} && exec {shlex.join([*user, *doctor])}"
+    done = subprocess.run(
+        ["unshare", "-Urm", "sh", "-c", script], env=proxy.env, cwd=proxy.work, capture_output=True, text=True
+    )
+    assert finding in done.stdout, done.stdout + done.stderr
+    assert os.listdir(proxy.work) == []
+
+
 def test_a_policy_that_the_proxy_turned_down_does_not_shape_the_sandbox(proxy):
     proxy.write_policy(f"{POLICY}\nisolate: {{unknown: x}}")
     done = isolated(proxy, "echo", "started")
