@@ -8,6 +8,7 @@ noise falls on all alike. `benchmarks.isolation` times the wrapper under `--isol
 import argparse
 import os
 import resource
+import shlex
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
+from egressproxy.agents.scripts import hook_command
 from tests.agents.stand_in import StandIn
 from tests.support.dns_server import DnsServer
 from tests.support.proxy import BIN, Proxy
@@ -30,6 +32,7 @@ ROWS = {
     "python": ("An interpreter that does nothing", None),
     "before": ("Hook before a call", HOOK_MS),
     "after": ("Hook after a call", HOOK_MS),
+    "installed": ("Hook before a call, from `hooks install`", HOOK_MS),
     "script": ("Hook before a call, as `egressproxy-hook`", HOOK_MS),
     "plain": ("A plain shell call", None),
     "added": ("Added by the wrapper", WRAPPER_MS),
@@ -69,8 +72,10 @@ def one_round(one, number):
     seen = timed("wrapped", argv, env=one.env | more)
     assert seen.startswith("local-") if one.agent == "gemini" else seen == call_id, seen
     timed("after", hook, payload(after, call_id))
-    timed("script", [BIN / "egressproxy-hook", one.agent], payload(before, f"{call_id}-again"))
-    one.after(f"{call_id}-again", command=COMMAND)
+    others = {"installed": shlex.split(hook_command(one.agent)), "script": [BIN / "egressproxy-hook", one.agent]}
+    for name, argv in others.items():
+        timed(name, argv, payload(before, f"{call_id}-{name}"))
+        one.after(f"{call_id}-{name}", command=COMMAND)
     for clock in (times, cpu):
         clock["added"] = clock["wrapped"] - clock["plain"]
     return {name: (times[name], cpu[name]) for name in times}
@@ -94,7 +99,7 @@ def measure(rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=60)
     samples = measure(max(2, parser.parse_args().rounds))
     print(f"Median / 95th percentile / median CPU, in ms. Load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")
     print(f"{'':42}{''.join(f'{agent:>22}' for agent in AGENTS)}   target")

@@ -30,6 +30,7 @@ def status_routes(services: Services) -> list[web.RouteDef]:
                 "policy_digest": services.policy.digest,
                 "policy_error": services.policy_error,
                 "policy_key": key_id(services.policy_key) if services.policy_key else None,
+                "policy_key_file": services.policy_key_file and str(services.policy_key_file),
                 "mode": "audit" if services.policy.audit else "enforce",
                 "ca_bundle": str(services.trust.bundle),
             }

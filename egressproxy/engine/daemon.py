@@ -86,6 +86,7 @@ class Daemon:
         address = config.advertise or (_reachable(listener) if listener else "")
         trace, shared = await stack.enter_async_context(open_store(state))
         services = self.services = Services(state, policy, trace, shared, control_socket, address, key, primary)
+        services.policy_key_file = Path(config.policy_key).absolute() if config.policy_key else None
         stack.push_async_callback(services.fetcher.close)
         services.stages += [kind(services) for kind in STAGES]
         self._pipeline = Pipeline(services)

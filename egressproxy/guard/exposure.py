@@ -19,13 +19,27 @@ def policy_warnings(files: Iterable[Path], *, signed: bool) -> list[str]:
 
 def refuse_policy_in_workspace(files: Iterable[Path], workspace: Path, *, signed: bool) -> None:
     """Editing the workspace is the agent's job, so a policy there is no policy, unless edits to it fail to load."""
-    real = workspace.resolve()
     for file in () if signed else files:
-        if file.resolve().is_relative_to(real) or file.absolute().parent.resolve().is_relative_to(real):
+        if _inside(file, workspace):
             raise EgressError(
                 f"The policy file {file} is inside the workspace {workspace}, where the agent can edit it. Start the "
                 "agent in a project folder that does not hold the policy, or sign the policy and pass --policy-key."
             )
+
+
+def refuse_key_in_workspace(key: Path, workspace: Path) -> None:
+    """Whoever can replace the public key can sign the policy that the next start loads."""
+    if _inside(key, workspace):
+        raise EgressError(
+            f"The policy's public key {key} is inside the workspace {workspace}, where the agent can replace it. "
+            "Move it out, or use --isolate."
+        )
+
+
+def _inside(file: Path, workspace: Path) -> bool:
+    """Also when only a link on the way to it is."""
+    real = workspace.resolve()
+    return any(path.resolve().is_relative_to(real) for path in (file, *Path(os.path.abspath(file)).parents))
 
 
 def _replaceable(file: Path) -> bool:

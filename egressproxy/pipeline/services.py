@@ -32,6 +32,7 @@ class Services:
     """False in the extra processes of `--workers`, which have no control socket."""
     policy_error: str | None = None
     """Why the policy on disk is not the one in force."""
+    policy_key_file: Path | None = None
     live: set[Exchange] = field(default_factory=set)
     stages: list[Stage] = field(default_factory=list)
     authority: Authority = field(init=False)

@@ -23,7 +23,7 @@ from egressproxy.calls.variables import EXTENDED, child_environment
 from egressproxy.client import Client
 from egressproxy.errors import EgressError, PolicyError
 from egressproxy.files import socket_address
-from egressproxy.guard.exposure import policy_warnings, refuse_policy_in_workspace
+from egressproxy.guard.exposure import policy_warnings, refuse_key_in_workspace, refuse_policy_in_workspace
 from egressproxy.policy.load import load
 from egressproxy.policy.source import Sources
 from egressproxy.refusal import Violation
@@ -155,6 +155,8 @@ def _check_policy(client: Client, adapter: Adapter, setup: Setup, warn: Warn) ->
         files = list(dict.fromkeys([*map(Path, status["policy_files"]), *on_disk.own_files()]))
         for folder in _workspaces(adapter, setup):
             refuse_policy_in_workspace(files, folder, signed=signed)
+            if signed:
+                refuse_key_in_workspace(Path(status["policy_key_file"]), folder)
         for warning in policy_warnings(files, signed=signed):
             warn(warning)
     if policy is None or status["policy_error"]:

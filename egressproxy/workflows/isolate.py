@@ -105,7 +105,10 @@ def _launch(
     control_socket: Path | None,
     notify: Callable[[str], None] = _warn,
 ) -> int:
-    capture = handover.socket_path(control_socket or state.control_socket)
+    control_socket = control_socket or state.control_socket
+    if key := Client(socket_path=control_socket).status()["policy_key_file"]:
+        request = replace(request, trusted=[*request.trusted, Path(key)])
+    capture = handover.socket_path(control_socket)
     launch = launcher.Launch(argv, request, claim, proxy_url, capture, state.folder("sandboxes"))
     return launcher.run(launch, notify)
 

@@ -44,7 +44,7 @@ def test_a_wrapped_command_behaves_as_a_plain_one_and_holds_only_its_own_token(l
     assert token not in variables
     assert one.folder not in variables
     files = [path for path in Path(one.folder).rglob("*") if path.is_file()]
-    assert token not in json.dumps([one.args, *(path.read_text() for path in files)])
+    assert token not in json.dumps([one.args, *(path.read_text(errors="replace") for path in files)])
 
 
 @pytest.mark.parametrize("agent", AGENTS)

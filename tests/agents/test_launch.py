@@ -6,6 +6,9 @@ import subprocess
 
 import pytest
 
+from egressproxy import signing
+from egressproxy.policy import signature
+from egressproxy.policy.load import load
 from tests.agents.conftest import POLICY
 from tests.agents.stand_in import StandIn
 from tests.support.proxy import EGRESSPROXY, wait_for
@@ -80,6 +83,15 @@ def test_the_repository_is_part_of_the_workspace_unless_it_is_the_home_folder(ow
         assert own.cli("agent", "--", program(own), env={"HOME": str(own.folder)}).stdout == "started\n"
     finally:
         (own.folder / ".git").rmdir()
+
+
+def test_a_signed_policy_may_be_in_the_workspace_but_its_key_may_not(make_proxy):
+    proxy = make_proxy(POLICY, start=False)
+    private, public = signing.generate(proxy.work / "operator")
+    signature.sign(proxy.policy, load(proxy.policy).sources.digests, signing.load_private(private))
+    proxy.start("--policy-key", public.name)
+    refused(proxy.cli("agent", "--", program(proxy)), "operator.pub is inside the workspace")
+    assert proxy.cli("agent", "--", program(proxy), cwd=proxy.policy.parent).stdout == "started\n"
 
 
 def test_a_secret_that_the_policy_stops_injecting_is_not_handed_to_a_running_agents_shell(own, tmp_path):

@@ -24,7 +24,9 @@ def test_an_unsigned_policy_in_the_workspace_is_refused_also_behind_a_link(scrat
     inside = put(scratch.work / "policy.yaml", "version: 1\n")
     (scratch.root / "outside.yaml").symlink_to(inside)
     (scratch.work / "link.yaml").symlink_to(scratch.policy)
-    for file in (inside, scratch.root / "outside.yaml", scratch.work / "link.yaml"):
+    (scratch.work / "folder").symlink_to(scratch.policy.parent)
+    through_folder = scratch.work / "folder" / scratch.policy.name
+    for file in (inside, scratch.root / "outside.yaml", scratch.work / "link.yaml", through_folder):
         with pytest.raises(EgressError, match="inside the workspace"):
             refuse_policy_in_workspace([scratch.policy, file], scratch.work, signed=False)
     refuse_policy_in_workspace([scratch.policy], scratch.work, signed=False)

@@ -8,7 +8,10 @@ import subprocess
 
 import pytest
 
+from egressproxy import signing
 from egressproxy.files import write_atomic
+from egressproxy.policy import signature
+from egressproxy.policy.load import load
 from egressproxy.sandbox.programs import init
 from egressproxy.state import State
 from tests.sandbox.commands import isolated_shell, shell
@@ -110,6 +113,15 @@ def test_settings_between_the_project_and_the_working_folder_cannot_be_made(prox
         live.ok("echo x >../ordinary")
         live.fails("echo {} >../.mcp.json")
         live.fails("mkdir -p ../.codex && echo >../.codex/config.toml")
+
+
+def test_the_key_that_vouches_for_the_policy_cannot_be_replaced(make_proxy):
+    proxy = make_proxy("tools: {Bash: {}}", start=False)
+    private, public = signing.generate(proxy.work / "operator")
+    signature.sign(proxy.policy, load(proxy.policy).sources.digests, signing.load_private(private))
+    with isolated_shell(proxy.start("--policy-key", public)) as live:
+        live.fails("echo >operator.pub")
+        live.fails("mv operator.pub old")
 
 
 def test_a_command_cannot_open_a_call(proxy, inside):
