@@ -4,30 +4,33 @@ The working directory may be a project that an agent wrote, so nothing in it is 
 The public registries' names come from the clients too: this source holds none.
 """
 
+import asyncio
 import configparser
 import contextlib
-import http.client
 import json
 import os
 import re
 import shutil
-import ssl
 import subprocess
 import sys
 import tempfile
-import urllib.error
-import urllib.request
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urljoin
 
 from egressproxy.files import decode_text
+from egressproxy.net.failure import UpstreamFailure
+from egressproxy.net.fetcher import open_fetcher
+from egressproxy.packages import upstream
+from egressproxy.policy.model import Policy
 from egressproxy.policy.names import Target
 from egressproxy.policy.sections.mirrors import folder_url
+from egressproxy.refusal import Refused
+from egressproxy.state import State
 
 _PATIENCE = 20
-_PROBE_PATIENCE = 5
+_PROBE_PATIENCE = 10
 _PROBE_BYTES = 4 * 1024 * 1024
 # With no pip installed, the copy that Python ships for new environments knows the same.
 _PIP_DEFAULTS = """
@@ -56,8 +59,8 @@ class _Registry:
     note: str = ""
 
 
-def packages_block(environ: Mapping[str, str], *, probe: bool = True) -> str:
-    """YAML text. With `probe`, one index page of a company mirror is fetched to see where its files are."""
+def packages_block(environ: Mapping[str, str], *, probe: tuple[Policy, State] | None = None) -> str:
+    """YAML text. With `probe`, one page of a company's index is fetched under that policy to see where files are."""
     with tempfile.TemporaryDirectory() as empty:
         registries = {"npm": _npm(environ, empty), "pypi": _pypi(environ, empty, probe)}
     lines = ["packages:", "  mirrors:                    # also cargo, go, maven, rubygems, conda and apt"]
@@ -109,21 +112,21 @@ def _npm(environ: Mapping[str, str], empty: str) -> _Registry | None:
     return _registry(configured, [default, yarn])
 
 
-def _pypi(environ: Mapping[str, str], empty: str, probe: bool) -> _Registry | None:
+def _pypi(environ: Mapping[str, str], empty: str, probe: tuple[Policy, State] | None) -> _Registry | None:
     defaults = _output([sys.executable, "-I", "-c", _PIP_DEFAULTS], {"HOME": empty}).split()
-    settings = _pip_settings(environ)
+    settings = pip_settings(environ)
     registry = _registry(settings.get("index-url") or "".join(defaults[:1]), defaults)
     if registry and registry.root.authority in registry.replaces:
         registry.files = [host for host in registry.replaces if host != registry.root.authority]
     elif registry and probe:
         try:
-            registry.files = _file_hosts(registry.root, settings.get("cert"), environ)
-        except (OSError, ValueError, http.client.HTTPException):
+            registry.files = asyncio.run(_file_hosts(registry.root, *probe))
+        except (UpstreamFailure, Refused, TimeoutError, ValueError):
             registry.note = "The index could not be read. If it links to other hosts, list them under `files`."
     return registry
 
 
-def _pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
+def pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
     """As pip would read them, leaving out a virtual environment's own file."""
     home = _home(environ)
     files = [Path(folder, "pip/pip.conf") for folder in environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")]
@@ -142,25 +145,18 @@ def _pip_settings(environ: Mapping[str, str]) -> dict[str, str]:
     return settings | {key: value for key, value in variables.items() if value}
 
 
-def _file_hosts(root: Target, certificates: str | None, environ: Mapping[str, str]) -> list[str]:
+async def _file_hosts(root: Target, policy: Policy, state: State) -> list[str]:
     """The other hosts that the page of `pip`, which every mirror has, links to or that a file on it redirects to."""
-    context = ssl.create_default_context()
-    if bundle := certificates or environ.get("REQUESTS_CA_BUNDLE"):
-        context.load_verify_locations(bundle)
-    # These handlers follow no redirect, and open nothing but HTTP.
-    opener = urllib.request.OpenerDirector()
-    opener.add_handler(urllib.request.ProxyHandler())
-    opener.add_handler(urllib.request.HTTPHandler())
-    opener.add_handler(urllib.request.HTTPSHandler(context=context))
     page = f"{root.url}pip/"
-    with opener.open(urllib.request.Request(page, headers={"Accept": "text/html"}), timeout=_PROBE_PATIENCE) as answer:
-        if answer.status != 200:
-            raise urllib.error.URLError(f"status {answer.status}")
-        text = answer.read(_PROBE_BYTES).decode(errors="replace")
-    links = [urljoin(page, link) for link in re.findall(r"""["']([^"'\s<>]+\.whl)[#?"']""", text) if "/" in link]
-    if links and Target.from_url(links[-1]).authority == root.authority:
-        with opener.open(links[-1], timeout=_PROBE_PATIENCE) as answer:
-            links.append(urljoin(links[-1], answer.headers.get("Location", "")))
+    async with asyncio.timeout(_PROBE_PATIENCE), open_fetcher(policy, state) as fetcher:
+        async with fetcher.request("GET", page, granted=True, headers={"Accept": "text/html"}) as answer:
+            if answer.status != 200:
+                raise UpstreamFailure(f"it answered {answer.status}")
+            text = (await upstream.read(answer, _PROBE_BYTES, "its page")).decode(errors="replace")
+        links = [urljoin(page, link) for link in re.findall(r"""["']([^"'\s<>]+\.whl)[#?"']""", text) if "/" in link]
+        if links and Target.from_url(links[-1]).authority == root.authority:
+            async with fetcher.request("GET", links[-1], granted=True) as answer:
+                links.append(urljoin(links[-1], answer.headers.get("Location", "")))
     return sorted({Target.from_url(link).authority for link in links} - {root.authority})
 
 

@@ -3,13 +3,15 @@
 import json
 import re
 import ssl
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from egressproxy.calls.variables import LOOPBACK
-from egressproxy.packages.discover import packages_block
+from egressproxy.packages.discover import packages_block, pip_settings
+from egressproxy.policy.load import load
 from egressproxy.policy.names import BadName, HostPattern, Target, is_address, join_authority
 from egressproxy.policy.sections.tls import certificates_in
 from egressproxy.state import State
@@ -74,7 +76,11 @@ def starter(environ: Mapping[str, str], state: State, *, probe: bool = True) -> 
     if made.company_ca:
         made.text += f"\ntls:\n  upstream_ca: {COMPANY_CA} # trusted for upstream servers, beside the system's roots\n"
         made.notes.append(f"The certificates that your environment adds to the system's are in {COMPANY_CA}.")
-    made.text += "\n" + packages_block(environ, probe=probe)
+    # The mirror is asked as the proxy will ask it: through the door, by the settings above.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, COMPANY_CA).write_text(made.company_ca)
+        policy = load(Path(folder, "policy.yaml"), text=made.text)
+        made.text += "\n" + packages_block(environ, probe=(policy, state) if probe else None)
     return made
 
 
@@ -120,5 +126,6 @@ def _company_roots(environ: Mapping[str, str], state: State) -> str:
     system = (defaults.openssl_cafile, Path(defaults.openssl_capath, "ca-certificates.crt"), state.public / "ca.pem")
     known = {certificate for path in system for certificate in certificates(path)}
     # A relative path would be read from the working directory.
-    files = [environ[name] for name in _CA_VARIABLES if Path(environ.get(name, "")).is_absolute()]
+    named = [*(environ.get(name, "") for name in _CA_VARIABLES), pip_settings(environ).get("cert", "")]
+    files = [file for file in named if Path(file).is_absolute()]
     return "".join(dict.fromkeys(found for file in files for found in certificates(file) if found not in known))

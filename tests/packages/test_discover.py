@@ -2,11 +2,15 @@ import os
 
 import pytest
 
+from egressproxy.net import own_ports
 from egressproxy.packages.advice import warnings
 from egressproxy.packages.discover import packages_block
 from egressproxy.policy.load import load
+from egressproxy.state import State
+from egressproxy.workflows.starter import starter
 from tests.packages.mirror import Mirror
 from tests.support.artifacts import wheel
+from tests.support.origin import ORIGIN_CA
 
 
 @pytest.fixture
@@ -23,6 +27,11 @@ def mirrors(tmp_path, block):
     return {mirror.ecosystem: mirror for mirror in packages.mirrors}
 
 
+def probed(tmp_path, user, mirror):
+    environ = user | {"PATH": "", "PIP_INDEX_URL": f"{mirror.origin}/simple"}
+    return "packages:\n" + starter(environ, State(tmp_path / "state")).text.partition("\npackages:\n")[2]
+
+
 def test_the_users_mirrors_are_adopted_without_their_secrets_or_a_projects_settings(tmp_path, user, monkeypatch):
     (tmp_path / ".npmrc").write_text("registry=https://me:hunter2@npm.corp.example/repo\n//x/:_authToken=hunter2\n")
     (tmp_path / ".config/pip/pip.conf").write_text(
@@ -35,7 +44,7 @@ def test_the_users_mirrors_are_adopted_without_their_secrets_or_a_projects_setti
     (project / "npm").chmod(0o755)
     monkeypatch.chdir(project)
 
-    block = packages_block(user | {"PATH": f".:{user['PATH']}"}, probe=False)
+    block = packages_block(user | {"PATH": f".:{user['PATH']}"})
 
     found = mirrors(tmp_path, block)
     assert found["npm"].url == "https://npm.corp.example/repo/"
@@ -47,7 +56,7 @@ def test_the_users_mirrors_are_adopted_without_their_secrets_or_a_projects_setti
 
 
 def test_with_no_company_mirror_the_clients_own_defaults_are_gated(tmp_path, user):
-    found = mirrors(tmp_path, packages_block(user | {"PIP_CONFIG_FILE": os.devnull}, probe=False))
+    found = mirrors(tmp_path, packages_block(user | {"PIP_CONFIG_FILE": os.devnull}))
     assert found["npm"].home in found["npm"].replaces
     assert [place.host for place in found["pypi"].replaces] == [found["pypi"].home.host, found["pypi"].files[0].host]
 
@@ -58,7 +67,7 @@ def test_the_hosts_of_a_mirrors_files_are_read_from_one_page(tmp_path, user, by_
         pip = wheel("pip")
         mirror.publish(pip, link=None if by_redirect else f"https://blobs.example/ab/{pip.filename}")
         mirror.pages[mirror.path_of(pip)] = (302, {"Location": "https://blobs.example/ab?signature=1"}, b"")
-        block = packages_block(user | {"PATH": "", "PIP_INDEX_URL": f"{mirror.origin}/simple"})
+        block = probed(tmp_path, user, mirror)
     found = mirrors(tmp_path, block)
     assert [str(place.host) for place in found["pypi"].files] == ["blobs.example"]
     assert "npm" not in found and "no client was found" in block
@@ -66,8 +75,23 @@ def test_the_hosts_of_a_mirrors_files_are_read_from_one_page(tmp_path, user, by_
 
 def test_an_index_that_cannot_be_read_leaves_a_note(tmp_path, user):
     with Mirror("127.0.0.1") as mirror:
-        block = packages_block(user | {"PATH": "", "PIP_INDEX_URL": f"{mirror.origin}/simple"})
+        block = probed(tmp_path, user, mirror)
     assert "could not be read" in block and not mirrors(tmp_path, block)["pypi"].files
+
+
+def test_the_index_is_asked_through_the_door(tmp_path, user):
+    with Mirror("127.0.0.1") as mirror, own_ports.claim(State(tmp_path / "state"), "127.0.0.1", mirror.port):
+        mirror.publish(wheel("pip"))
+        assert "could not be read" in probed(tmp_path, user, mirror)
+    assert not mirror.asked
+
+
+def test_the_certificate_in_pips_own_settings_is_trusted(tmp_path, user):
+    (tmp_path / "ca.pem").write_text(ORIGIN_CA.pem)
+    (tmp_path / ".config/pip/pip.conf").write_text(f"[global]\ncert = {tmp_path}/ca.pem\n")
+    with Mirror("localhost", ORIGIN_CA.context_for(["localhost"])) as mirror:
+        mirror.publish(wheel("pip"), link="https://blobs.example/pip-1.0.0-py3-none-any.whl")
+        assert "blobs.example" in probed(tmp_path, user, mirror)
 
 
 INSTALLER = "tools: {Bash: {packages: true}}\n"
