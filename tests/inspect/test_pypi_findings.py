@@ -22,6 +22,8 @@ from tests.support.artifacts import (
 from tests.support.tools import tool
 
 TRIGGER_OF = {"sdist": "build", "start": ".start", "pth": ".pth", "sitecustomize": "sitecustomize"}
+TRIGGER_OF |= {"script": "entry point"}
+ENTRY_POINTS = "{info}/entry_points.txt"
 
 
 @pytest.mark.parametrize("label", PYPI_TRIGGERS)
@@ -79,6 +81,14 @@ def test_the_findings_agree_with_what_pip_and_python_run(inspect, tmp_path, labe
         {"{data}/data/lib/python312.zip": ""},
         {"{data}/data/pyvenv.cfg": ""},
         {"{data}/scripts/python3": ""},
+        {"apport_python_hook.py": ""},
+        {ENTRY_POINTS: "[console_scripts]\npython3 = demo:main"},
+        {ENTRY_POINTS: "[gui_scripts]\r\n  Pythonw.exe=demo:main"},
+        {ENTRY_POINTS: "[ console_scripts ]\n/etc/profile.d/demo.sh = demo:main"},
+        {ENTRY_POINTS: "[console_scripts]\n..\\pyvenv.cfg = demo:main"},
+        {ENTRY_POINTS: "[other]\n\x0c[console_scripts]\x0cpython = demo:main"},
+        {ENTRY_POINTS: "[console_scripts]\npython: demo:main"},
+        {ENTRY_POINTS: "[DEFAULT]\npython = demo:main\n[console_scripts]"},
     ],
     ids=lambda files: ascii(files)[:60],
 )
@@ -94,6 +104,9 @@ def test_start_up_code_is_found_wherever_python_would_find_it(inspect, files):
         {"a.pth": "important\n", "important/a.py": ""},
         {"sitecustomize.pyi": ""},
         {"sitecustomize_helpers.py": ""},
+        {ENTRY_POINTS: "[console_scripts]\n# see a/b\npython-tool = demo:main [a]\nipython3 = demo:main\nb:c = demo:c"},
+        {ENTRY_POINTS: "[console_scripts]\ndemo = demo:main\n[babel.extractors]\npython = demo:a\ntext/html = demo:b"},
+        {"demo/_vendor/b-1.dist-info/entry_points.txt": "[console_scripts]\npython = b:main"},
         {"{data}/scripts/python-tool": "", "{data}/scripts/a.pth": "import os"},
         {"{data}/data/share/model/a.pth": "import os"},
         {"{data}/data/lib/python3.12/site-packages/demo/data.txt": ""},

@@ -84,7 +84,10 @@ def wheel(name, version="1.0.0", files=None, requires=(), *, tag="py3-none-any")
     stem = f"{module_name(name)}-{version}"
     files = {
         f"{module_name(name)}/__init__.py": "VALUE = 1\n",
-        **{path.replace("{data}", f"{stem}.data"): content for path, content in (files or {}).items()},
+        **{
+            path.replace("{data}", f"{stem}.data").replace("{info}", f"{stem}.dist-info"): content
+            for path, content in (files or {}).items()
+        },
         f"{stem}.dist-info/METADATA": core_metadata(name, version, requires),
         f"{stem}.dist-info/WHEEL": f"Wheel-Version: 1.0\nGenerator: tests\nRoot-Is-Purelib: true\nTag: {tag}\n",
     }
@@ -209,6 +212,13 @@ PYPI_TRIGGERS = {
     "sitecustomize-through-pth": lambda name, marker: wheel(
         name, files={"extra.pth": "extra\n", "extra/sitecustomize.py": python_touch(marker)}
     ),
+    "script-as-sitecustomize": lambda name, marker: wheel(
+        name,
+        files={
+            "{info}/entry_points.txt": f"[console_scripts]\n../{_SITE_PACKAGES}/sitecustomize.py = starter:main\n",
+            "starter.py": f"{python_touch(marker)}\nmain = None\n",
+        },
+    ),
     "start-file": lambda name, marker: wheel(
         name, files={"run.start": "starter:main\n", "starter.py": f"def main():\n    {python_touch(marker)}\n"}
     ),
@@ -225,7 +235,7 @@ PYPI_LOOKALIKES = {
 _NODE, _PYTHON = ("npm", "pnpm", "yarn1", "yarn4", "bun"), ("pip", "uv", "poetry")
 
 # The clients that run each trigger once they are set to run scripts at all. Where none is listed, running it needs
-# a particular release of Python or pnpm: the tested pnpm 11 does not run a package's own .hooks/install.
+# a particular release of Python, pip or pnpm: the tested pnpm 11 does not run a package's own .hooks/install.
 RUNS_WITH = {
     **dict.fromkeys(("preinstall", "install", "postinstall", "other-root"), _NODE),
     **dict.fromkeys(("bundled", "bundled-by-metadata", "metadata-only", "bom"), ("npm",)),
@@ -233,5 +243,5 @@ RUNS_WITH = {
     "file-subpackage": ("yarn4",),
     **dict.fromkeys(PYPI_TRIGGERS, _PYTHON),
     "binding-gyp": ("npm12",),
-    **dict.fromkeys(("hooks-folder", "pth-hidden", "start-file"), ()),
+    **dict.fromkeys(("hooks-folder", "pth-hidden", "script-as-sitecustomize", "start-file"), ()),
 }

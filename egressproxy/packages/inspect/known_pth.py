@@ -43,8 +43,14 @@ _NAMESPACE_LINES = {
 }
 _NAMESPACE = re.compile(r"\*\(((?:'\w+',? ?){1,8})\)", re.ASCII)
 
-# What the known lines, and the `.pth` of every virtualenv, import. Whoever replaces one of these runs at start-up.
-STARTUP_MODULES = {"_distutils_hack": "setuptools", "pywin32_bootstrap": "pywin32", "_virtualenv": None}
+# What the known lines, the `.pth` of every virtualenv, and the `sitecustomize` of Debian and Ubuntu import.
+# Whoever supplies one of these runs at start-up.
+STARTUP_MODULES = {
+    "_distutils_hack": "setuptools",
+    "pywin32_bootstrap": "pywin32",
+    "_virtualenv": None,
+    "apport_python_hook": None,
+}
 
 
 def is_known(project: str, import_lines: list[str]) -> bool:

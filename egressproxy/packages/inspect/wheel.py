@@ -21,6 +21,8 @@ _INTERPRETER = re.compile(
     r"(?:(?:local/)?(?:bin|scripts)/)?(?:pyvenv\.cfg|[^/]*\._pth|(?:python|pypy)[\d.]*[tw]?(?:\.exe)?)"
     r"|lib(?:64)?/(?:python|pypy)[\d.]+t?(?:\.zip|/.*)"
 )
+# Installers read entry points with different parsers. To one, DEFAULT is a part of every section.
+_SCRIPT_SECTION = re.compile(r"(?:console|gui).scripts|DEFAULT")
 # In a requirement, "@" before any marker can only introduce a URL. pip and poetry also accept a bare URL or path.
 _DIRECT_REFERENCE = re.compile(r"[^;]*[@:/\\]")
 
@@ -82,6 +84,8 @@ class _Wheel:
         parts = fold(split(member.name))
         if _is_metadata(parts):
             return self._limits.max_manifest_bytes
+        if _is_entry_points(parts):
+            return member.size
         return _MAX_PTH_BYTES if _is_startup_file(_in_site_packages(parts)) else 0
 
     def _file(self, member: Member, content: bytes) -> None:
@@ -95,6 +99,8 @@ class _Wheel:
                 raise Malformed(f"the headers of {quoted(member.name)} are over {len(content):,} bytes")
             identity = read_metadata(content, member.name, self._found)
             self._identity = self._identity or identity
+        elif _is_entry_points(parts):
+            self._entry_points(member, content)
         elif _is_startup_file(site):
             self._startup_file(member, site[0], content)
         elif _replaces_interpreter(parts):
@@ -102,12 +108,28 @@ class _Wheel:
         else:
             self._check_module(site, member.name)
 
+    def _entry_points(self, member: Member, content: bytes) -> None:
+        """An installer writes a program under each script's name, which may be the interpreter's or be a path."""
+        if max(map(content.count, b"\r\n")) > MAX_HEADER_LINES:
+            raise Malformed(f"{quoted(member.name)} is over {MAX_HEADER_LINES:,} lines")
+        in_scripts = False
+        for line in map(str.strip, content.decode("utf-8-sig", "replace").splitlines()):
+            if line.startswith("[") and line.endswith("]") and "=" not in line:
+                in_scripts = _SCRIPT_SECTION.search(line) is not None
+            elif line.startswith("[") and _SCRIPT_SECTION.search(line):
+                in_scripts = True
+            elif in_scripts and line and not line.startswith(("#", ";")):
+                name = line.partition("=")[0]
+                (plain,) = fold((name.partition(":")[0].strip(),))
+                if "/" in name or "\\" in name or _INTERPRETER.fullmatch(plain):
+                    self._found.script("entry point", member.name, f"replaces Python or leaves its folder: {line}")
+
     def _check_module(self, path: Parts, name: str) -> None:
         module = _module_name(path)
         if module in _HOOK_MODULES:
             self._found.script(module, name, "is imported at every start of Python")
         elif module is not None and known_pth.STARTUP_MODULES.get(module, self._project) != self._project:
-            self._found.script("startup module", name, f"replaces {module}, which a .pth file imports at every start")
+            self._found.script("startup module", name, f"replaces {module}, which is imported at every start")
 
     def _startup_file(self, member: Member, name: str, content: bytes) -> None:
         trigger = name[name.rindex(".") :]
@@ -167,6 +189,10 @@ class _Wheel:
 
 def _is_metadata(parts: Parts) -> bool:
     return len(parts) == 2 and parts[0].endswith(".dist-info") and parts[1] == "metadata"
+
+
+def _is_entry_points(parts: Parts) -> bool:
+    return len(parts) == 2 and parts[0].endswith(".dist-info") and parts[1] == "entry_points.txt"
 
 
 def _is_startup_file(site: Parts) -> bool:
