@@ -13,6 +13,8 @@ from egressproxy.packages import grammar
 from egressproxy.packages.filenames import SOURCE_SUFFIXES, releases_named
 
 _NPM_CLIENT = re.compile(r"(?:npm|pnpm|yarn)/")
+# bun, and yarn 4 by the name of its HTTP library. Programs use both too, so only npm's own ending counts.
+_SHARED_CLIENT = re.compile(r"Bun/|got\b")
 _PYPI_CLIENT = re.compile(r"(?:pip|uv|poetry|pdm|unearth)/", re.IGNORECASE)
 _PYPI_FOLDER = re.compile(r"(?:^|/)(?:packages|simple|pypi|\+[ef]|\+simple)/")
 # uv fetches interpreters as archives. They are not packages.
@@ -60,8 +62,10 @@ def _is_npm(path: str, headers: Mapping[str, str]) -> bool:
         return True
     if path.lower().endswith(".tgz") and re.search(r"/-/(?:[^/]+/)?[^/]+$", path):
         return True
-    by_client = _NPM_CLIENT.match(headers.get("user-agent", "")) is not None
-    return by_client and path.lower().endswith((".tgz", ".tar.gz", ".tar"))
+    agent = headers.get("user-agent", "")
+    if _NPM_CLIENT.match(agent):
+        return path.lower().endswith((".tgz", ".tar.gz", ".tar"))
+    return _SHARED_CLIENT.match(agent) is not None and path.lower().endswith(".tgz")
 
 
 def _is_pypi(path: str, headers: Mapping[str, str]) -> bool:
@@ -70,4 +74,5 @@ def _is_pypi(path: str, headers: Mapping[str, str]) -> bool:
         return True
     if _PYPI_CLIENT.match(headers.get("user-agent", "")):
         return filename.endswith(SOURCE_SUFFIXES) and not _INTERPRETER.match(filename)
-    return bool(_PYPI_FOLDER.search(path) and releases_named(filename))
+    # A Go module may be called `simple`, and the zip of a pseudo-version reads as an sdist.
+    return bool(_PYPI_FOLDER.search(path) and releases_named(filename) and not grammar.parse_file("go", path))

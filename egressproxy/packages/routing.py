@@ -89,8 +89,13 @@ def locate(packages: Packages, method: str, target: Target, headers: Mapping[str
     if not packages.serves(target.host, target.port) or (path := grammar.decode(target.path)) is None:
         return None
     # On a shared host, one mirror's grammar must not pass off another's package as a file that needs no inspection.
-    gated = protocols.recognise(_pinned(packages).intersection(INSPECTED), target.path, headers)
-    routes = [r for r in _routes(packages, method, target, path) if r.mirror.ecosystem in INSPECTED or not gated]
+    # The folders above its root do not count: a forge keeps every registry under `/packages/`.
+    inspected = _pinned(packages).intersection(INSPECTED)
+    routes = [
+        route
+        for route in _routes(packages, method, target, path)
+        if route.mirror.ecosystem in INSPECTED or not protocols.recognise(inspected, route.ask.path, headers)
+    ]
     return next((route for route in routes if route.ask.filename), routes[0] if routes else None)
 
 

@@ -179,6 +179,8 @@ def test_other_sources_and_other_uses_of_a_mirror_are_refused_even_on_an_allowed
         ("/left-pad", {"accept": "application/vnd.npm.install-v1+json; q=1.0, */*"}),
         ("/left-pad", {"pacote-req-type": "packument"}),
         ("/thing.tgz", {"user-agent": "npm/11.0.0 node/v20"}),
+        ("/thing.tgz", {"user-agent": "Bun/1.5.0"}),
+        ("/thing.tgz", {"user-agent": "got (https://code.example/got)"}),
         ("/index/demo/", {"accept": "application/vnd.pypi.simple.v1+json"}),
         ("/demo-1.0.tar.gz", {"user-agent": "pip/26.0 {}"}),
         ("/zlib_1.3-1_amd64.deb", {"user-agent": "Debian APT-HTTP/1.3"}),
@@ -198,6 +200,7 @@ def test_a_package_manager_is_known_by_its_headers_where_the_path_says_nothing(a
         ("https://other.example/dist/v20.0.0/node-v20.0.0-headers.tar.gz", "node-gyp v11"),
         ("https://other.example/download/cpython-3.12.1%2B2024-x86_64-install_only.tar.gz", "uv/0.13"),
         ("https://other.example/releases/download/v1/tool_1.0_amd64.deb", "curl/8"),
+        ("https://other.example/releases/download/v1/addon-linux-x64.tar.gz", "got (https://code.example/got)"),
         ("https://blobs.example/reports/2030.csv", "curl/8"),
     ],
 )
@@ -211,6 +214,23 @@ def test_a_url_rule_with_methods_admits_publishing_and_web_pages_but_no_download
     assert ask(f"{M}/npm/a/-/a-1.0.0.tgz", tool="Publisher").ask.kind is Kind.ARTIFACT
     for url in (f"{M}/npm/a/-/a-1.0.0.tgz/", f"{M}/npm/a/%2d/anything", "https://other.example/a/-/a-1.0.0.tgz"):
         assert ask(url, tool="Publisher").violation == "off_mirror"
+
+
+@pytest.mark.parametrize(
+    ("ecosystem", "path"),
+    [
+        ("go", "git.example/mod/@v/v0.0.0-20240101000000-0123456789ab.zip"),
+        ("go", "git.example/simple/@v/v0.0.0-20240101000000-0123456789ab.zip"),
+        ("maven", "org/tool/3.9/tool-3.9-bin.zip"),
+        ("conda", "noarch/six-1.16.0-pyh_0.tar.bz2"),
+    ],
+)
+def test_a_forge_that_keeps_every_registry_under_packages_serves_each_from_its_own(tmp_path, ecosystem, path):
+    root = f"{M}/api/packages/corp"
+    mirrors = f'{{pypi: "{root}/pypi/simple/", {ecosystem}: "{root}/{ecosystem}/"}}'
+    text = f"version: 1\ntools: {{Bash: {{packages: true}}}}\npackages: {{mirrors: {mirrors}}}"
+    policy = load(tmp_path / "policy.yaml", text=text)
+    assert route(policy, "Bash", "GET", Target.from_url(f"{root}/{ecosystem}/{path}")).mirror.ecosystem == ecosystem
 
 
 def test_the_audit_request_goes_to_the_mirror(ask):
