@@ -22,7 +22,7 @@ type Shelf = Literal["blobs", "scans", "pages"]
 
 _SHELVES: tuple[Shelf, ...] = ("blobs", "scans", "pages")
 _LAYOUT = "v1"  # another layout is another folder, so no release misreads what another wrote
-_CHUNK = 256 * 1024
+_CHUNK = 1024 * 1024  # each costs a hand-over to a thread
 _ABANDONED_AFTER = 3600
 _LOCK_POLL = 0.05
 
@@ -59,7 +59,7 @@ class Cache:
 
     def open(self, shelf: Shelf, key: str) -> Blob | None:
         try:
-            with (self._root / shelf / key).open("rb") as file:
+            with open(self._path(shelf, key), "rb", buffering=0) as file:
                 return Blob(file)
         except FileNotFoundError:
             return None
@@ -67,13 +67,13 @@ class Cache:
     def age(self, shelf: Shelf, key: str) -> float:
         """Seconds since the file was stored or touched."""
         try:
-            return time.time() - (self._root / shelf / key).stat().st_mtime
+            return time.time() - os.stat(self._path(shelf, key)).st_mtime
         except FileNotFoundError:
             return float("inf")
 
     def touch(self, shelf: Shelf, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.utime(self._root / shelf / key)
+            os.utime(self._path(shelf, key))
 
     def drop(self, shelf: Shelf, key: str) -> None:
         (self._root / shelf / key).unlink(missing_ok=True)
@@ -117,6 +117,10 @@ class Cache:
                 yield
             finally:
                 path.unlink(missing_ok=True)
+
+    def _path(self, shelf: Shelf, key: str) -> str:
+        """As text, since making a Path costs more than the system call that takes it."""
+        return f"{self._root}/{shelf}/{key}"
 
     def _folder(self, name: str) -> Path:
         folder = self._root / name

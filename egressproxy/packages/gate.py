@@ -34,6 +34,8 @@ from egressproxy.state import State
 # A download relies on an index page this recent, so a release that the mirror withdraws stops being served soon.
 PAGE_MAX_AGE = 300
 _REMEMBERED_ENTRIES = 256
+# Only one version of an npm document is parsed, but every link of a Python page.
+_READ_AT_ONCE = {"npm": 128 * 1024, "pypi": 4 * 1024}
 _RECORDED_SCRIPTS = 20
 
 
@@ -93,10 +95,10 @@ class Gate:
         await self.downloads.close()
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    async def reading[T](self, source: Source, name: str, work: Callable[[], T]) -> T:
-        """Runs work on an index page off the event loop."""
+    async def reading[T](self, source: Source, name: str, work: Callable[[], T], *, brief: bool = False) -> T:
+        """Runs work on an index page off the event loop, unless it is briefer than the hand-over would be."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._readers, work)
+            return work() if brief else await asyncio.get_running_loop().run_in_executor(self._readers, work)
         except BadIndex as error:
             raise MirrorError(f"{source} sent an index of {name} that cannot be read: {error}") from error
 
@@ -151,7 +153,9 @@ class Gate:
         evidence = replace(evidence, first_sha256=first)
         needs_date = entry.published is None and rules.min_age_for(entry.ecosystem, entry.name) > 0
         if needs_date or rules.pins_for(entry.ecosystem, entry.name):
-            provenance = await self.vouchers.provenance(rules, subject, source, entry.listed.get("provenance"))
+            # A Python index writes this link itself. In an npm document, any field may be the publisher's.
+            link = entry.listed.get("provenance") if entry.ecosystem == "pypi" else None
+            provenance = await self.vouchers.provenance(rules, subject, source, link)
             evidence = replace(evidence, provenance=provenance)
         runs_code = evidence.findings is not None and evidence.findings.runs_code
         if isinstance(rules.attestations, Path) or runs_code or judge(rules, evidence, datetime.now(UTC)).refusal:
@@ -160,7 +164,11 @@ class Gate:
 
     async def _release(self, rules: Packages, source: Source, name: str, version: str) -> list[Entry]:
         page = await self._page_if_any(rules, source, name)
-        return await self.reading(source, name, lambda: _files(source.mirror, page, name, version)) if page else []
+        return await self._files(source, page, name, version) if page else []
+
+    async def _files(self, source: Source, page: Page, name: str, version: str) -> list[Entry]:
+        brief = page.blob.size <= _READ_AT_ONCE[source.mirror.ecosystem]
+        return await self.reading(source, name, lambda: _files(source.mirror, page, name, version), brief=brief)
 
     async def _page_if_any(self, rules: Packages, source: Source, name: str) -> Page | None:
         try:
@@ -174,8 +182,8 @@ class Gate:
         # uv and poetry read one wheel in several ranges, and its index page can have thousands of links.
         key = (source.mirror, page.url, page.blob.stamp, filename)
         if (entry := self._entries.pop(key, None)) is None:
-            files = await self.reading(source, name, lambda: _files(source.mirror, page, name, version))
-            entry = next((file for file in files if file.filename == filename), None)
+            files = await self._files(source, page, name, version)
+            entry = next((file for file in files if file.ecosystem == "npm" or file.filename == filename), None)
         if entry and entry.ecosystem == "pypi":
             self._entries[key] = entry
             if len(self._entries) > _REMEMBERED_ENTRIES:

@@ -1,6 +1,5 @@
 """The digest that each file name had when the gate first saw it. Unlike the cache, this is never evicted."""
 
-import contextlib
 import json
 import os
 import tempfile
@@ -20,15 +19,18 @@ class Ledger:
         """The digest on record for this file, which is `sha256` if there was none."""
         key = key_of(ecosystem, name, filename)
         path = self._folder / key[:2] / f"{key}.json"
-        with contextlib.suppress(FileNotFoundError):
-            # A power cut can leave a new file empty. That lost the digest already, and must not block the package.
-            if not path.stat().st_size:
-                path.unlink()
-        if not path.exists():
-            entry = {"version": _VERSION, "package": f"{ecosystem}:{name}", "filename": filename, "sha256": sha256}
-            _create(path, json.dumps(entry).encode())
         try:
-            entry = json.loads(path.read_bytes())
+            # A power cut can leave a new file empty. That lost the digest already, and must not block the package.
+            if not (content := path.read_bytes()):
+                path.unlink()
+        except FileNotFoundError:
+            content = b""
+        if not content:
+            entry = {"version": _VERSION, "package": f"{ecosystem}:{name}", "filename": filename, "sha256": sha256}
+            if _create(path, json.dumps(entry).encode()):
+                return sha256
+        try:
+            entry = json.loads(content or path.read_bytes())
             if entry["version"] != _VERSION:
                 raise EgressError(f"{path} was written by a newer egressproxy. Upgrade this one.")
             return str(entry["sha256"])
@@ -38,11 +40,14 @@ class Ledger:
             ) from error
 
 
-def _create(path: Path, content: bytes) -> None:
+def _create(path: Path, content: bytes) -> bool:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
         draft.write(content)
         draft.flush()
         # Unlike a rename, a link fails when another process was first.
-        with contextlib.suppress(FileExistsError):
+        try:
             os.link(draft.name, path)
+        except FileExistsError:
+            return False
+    return True

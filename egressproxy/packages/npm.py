@@ -55,6 +55,9 @@ class Packument:
             self._versions = _FIELDS.decode(self._fields.get("versions", b"{}"))
         except (ValueError, RecursionError) as error:
             raise BadIndex(f"it is not an npm package document ({error})") from error
+        # Some mirrors ignore case. A pin on the package must hold however a client spells it.
+        own = bytes(self._fields.get("name", b"")).decode("ascii", "replace").replace("\\/", "/").strip('"')
+        self._name = own if own.lower() == name.lower() else name
         self._times = _object(self._fields.get("time"))
         self._tags = {tag: to for tag, to in _object(self._fields.get("dist-tags")).items() if isinstance(to, str)}
 

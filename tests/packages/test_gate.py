@@ -341,3 +341,17 @@ def test_one_odd_version_does_not_break_a_package(site):
     site.mirror.pages["/npm/odd"] = json.dumps(document | {"readme": "cut \ud83d" + "x" * 400_000}).encode()
     assert "1.0.0" in site.get(f"{site.mirror.origin}/npm/odd").json()["versions"]
     assert site.download(package).content == package.data
+
+
+def test_a_mirror_that_ignores_case_does_not_free_a_package_from_its_pin(site):
+    site.mirror.publish(npm_package("pinned"))
+    site.mirror.pages["/npm/Pinned"] = site.mirror.pages["/npm/pinned"]
+    with site.changed(signers=[{"packages": ["npm:pinned"], "repository": "org/pinned", "workflow": "release.yml"}]):
+        answer = site.get(f"{PUBLIC_NPM}/Pinned/-/Pinned-1.0.0.tgz")
+    assert "npm:pinned@1.0.0" in refused(answer, "trust_downgrade")
+
+
+def test_a_publisher_cannot_choose_what_the_gate_asks_of_the_mirror(site):
+    package = npm_package("steering", manifest={"provenance": f"{site.mirror.origin}/admin/steered"})
+    assert site.download(site.mirror.publish(package, None)).ok
+    assert not site.mirror.requests_for("/admin/steered")
