@@ -44,7 +44,9 @@ def variables(policy: Policy, cache_root: Path) -> dict[str, str]:
 
 def _npm(mirror: Mirror, caches: Path) -> dict[str, str]:
     shared = {"registry": mirror.url, "fetch_timeout": str(TIMEOUT * 1000)}
-    npm = shared | {"cache": str(caches / "npm")}
+    # npm finds a tarball in its cache by digest alone, so one package could install on the verdict of another with
+    # the same bytes and other metadata. With `prefer_online` it asks for each by its URL, and gets a 304 or a refusal.
+    npm = shared | {"cache": str(caches / "npm"), "prefer_online": "true"}
     pnpm = shared | {"store_dir": str(caches / "pnpm" / "store"), "cache_dir": str(caches / "pnpm" / "cache")}
     return {
         # Either spelling may be inherited, and npm takes whichever comes last.

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 from dataclasses import replace
 
 import pytest
@@ -218,6 +219,49 @@ def test_a_script_in_metadata_does_not_run_when_npms_cache_already_has_the_bytes
         work.require({"evil-twin": "1.0.0"}).install(run)
         assert (tmp_path / "ran").exists() == runs
         (tmp_path / "ran").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("client", ["npm", pytest.param("npm12", marks=slow)])
+def test_metadata_cannot_wake_a_bundle_in_bytes_that_npms_cache_already_has(site, client, registry, tmp_path):
+    waking = NPM_TRIGGERS["bundled-by-metadata"](f"waking-{client}", tmp_path / "ran")
+    sleeping = registry.publish(replace(npm_package(f"sleeping-{client}"), data=waking.data))
+    registry.publish(waking)
+    for run, runs in ((directly, True), (site.run, False)):
+        work = project(client, tmp_path / str(runs), registry.url())
+        assert work.require({sleeping.name: "1.0.0"}).install(run).returncode == 0
+        assert not (tmp_path / "ran").exists()
+        done = work.require({waking.name: "1.0.0"}).install(run)
+        assert (tmp_path / "ran").exists() == runs, said(done)
+        (tmp_path / "ran").unlink(missing_ok=True)
+    assert site.blocked() == {(waking.name, "unsigned_script")}
+
+
+@slow
+@pytest.mark.parametrize("client", ["npm", "npm12"])
+def test_npm_downloads_nothing_that_it_has_and_still_installs_offline(site, client, registry, tmp_path):
+    package = registry.publish(npm_package(f"kept-{client}"))
+    work = behind_the_proxy(client, tmp_path, registry).require({package.name: "1.0.0"})
+    assert work.install(site.run).returncode == 0
+    for options in ((), ("--offline",)):
+        done = work.execute(site.run, "ci", *options)
+        assert (done.returncode, work.installed(package.name)) == (0, "1.0.0"), said(done)
+    downloads = [record for record in site.proxy.records() if record["url"].endswith(package.filename)]
+    assert [record["status"] for record in downloads] == [200, 304]
+
+
+@slow
+@pytest.mark.parametrize("client", ["pip"])
+def test_a_hidden_pth_runs_without_the_proxy_and_not_with_it(site, client, registry, tmp_path):
+    package = registry.publish(PYPI_TRIGGERS["pth-hidden"]("pth-hidden", tmp_path / "ran"))
+    # Python passes over a hidden file from 3.11.8 and 3.12.2 on, so there this does as earlier releases do at start-up.
+    start = "import site; site.addpackage(site.getsitepackages()[0], '.run.pth', None)"
+    for run, runs in ((directly, True), (site.run, False)):
+        work = project(client, tmp_path / str(runs), registry.url()).require({package.name: ""})
+        done = work.install(run)
+        directly([work.venv / "bin/python", "-c", start * (sys.version_info >= (3, 12, 2))], work.folder, {})
+        assert (tmp_path / "ran").exists() == runs, said(done)
+        (tmp_path / "ran").unlink(missing_ok=True)
+    assert site.blocked() == {(package.name, "unsigned_script")}
 
 
 @each(NODE_CLIENTS)
