@@ -57,8 +57,13 @@ def _position_set() -> PatternSet:
     return PatternSet(_POSITIONS)
 
 
-@functools.lru_cache(maxsize=1024)
 def is_secret_header(name: str) -> bool:
+    # Long names skip the cache, which a client could otherwise fill with 64 KiB keys.
+    return _is_secret_header(name) if len(name) <= 256 else _is_secret_header.__wrapped__(name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_secret_header(name: str) -> bool:
     name = name.lower()
     return name != "sec-websocket-key" and _SECRET_HEADER.search(name) is not None
 
