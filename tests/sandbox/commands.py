@@ -66,9 +66,9 @@ def isolated_shell(proxy, call_id="live", cwd=None, env=None):
     return live_shell(argv, cwd=cwd or proxy.work, env=proxy.env | (env or {}))
 
 
-def stand_in_agent(proxy, script):
-    """The command line of `agent --isolate` around a script that plays Claude Code."""
-    program = proxy.folder / "bin/claude"
+def stand_in_agent(proxy, script, name="claude"):
+    """The command line of `agent --isolate` around a script that plays an agent."""
+    program = proxy.folder / "bin" / name
     program.parent.mkdir(exist_ok=True)
     program.write_text(f"#!/bin/sh\n{script}\n")
     program.chmod(0o755)

@@ -101,6 +101,14 @@ def test_a_tool_cannot_enter_another_sandbox_or_replace_the_agents_scripts(agent
         agent.fails(enter(tool, f"mv {folder} {folder}.old"))
 
 
+def test_codex_can_write_its_history_and_not_a_profile(proxy):
+    (folder := proxy.home / ".codex").mkdir()
+    (folder / "fast.config.toml").touch()
+    with live_shell(stand_in_agent(proxy, "exec bash", "codex"), cwd=proxy.work, env=proxy.env) as codex:
+        codex.ok("echo >~/.codex/history.jsonl")
+        codex.fails("echo >~/.codex/fast.config.toml")
+
+
 def test_the_agents_credential_is_worthless_in_its_shell(proxy, agent, origin):
     fetch = f"curl -sS {origin.url('model.test')}"
     assert agent.ok(fetch) == "hello"
