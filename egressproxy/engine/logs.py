@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
 from egressproxy.text import printable, shorten, timestamp
 from egressproxy.trace.record import Record
@@ -17,6 +18,8 @@ log = logging.getLogger("egressproxy")
 _QUIET_SECONDS = 10
 _MAX_LINES = 200
 """In one quiet period. The trace has the rest."""
+_MAX_URL = 1024
+"""So that a refusal goes into a pipe in one write, which no other worker can split."""
 _JSON_FIELDS = ("id", "kind", "verdict", "violation_type", "tool", "call_id", "session", "method", "url", "rule")
 
 
@@ -25,6 +28,7 @@ class _Handler(logging.Handler):
         super().__init__()
         self._as_json = as_json
         self.redact: Callable[[str], str] = str
+        self._unwritten = b""
 
     def emit(self, record: logging.LogRecord) -> None:
         message = self.redact(self.format(record))
@@ -33,12 +37,18 @@ class _Handler(logging.Handler):
             line = json.dumps(entry | {"pid": os.getpid()} | getattr(record, "fields", {}))
         else:
             line = f"{time.strftime('%H:%M:%S')} " + "\n".join(map(printable, message.split("\n")))
-        try:
-            # A pipe that nobody reads, or a paused terminal, must not stop the traffic.
-            if select.select([], [sys.stderr], [], 0)[1]:
-                os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="replace"))
-        except OSError:
-            pass
+        # A pipe that nobody reads, or a paused terminal, must not stop the traffic, so the line is then dropped.
+        self.flush()
+        if not self._unwritten:
+            self._unwritten = f"{line}\n".encode(errors="replace")
+            self.flush()
+
+    def flush(self) -> None:
+        """A pipe that is ready has room for PIPE_BUF bytes, and a longer write could block."""
+        with suppress(OSError, ValueError):
+            while self._unwritten and select.select([], [sys.stderr], [], 0)[1]:
+                written = os.write(sys.stderr.fileno(), self._unwritten[: select.PIPE_BUF])
+                self._unwritten = self._unwritten[written:]
 
 
 def configure(*, as_json: bool, quiet: bool) -> _Handler:
@@ -70,6 +80,7 @@ class LiveRefusals:
             who = f"{key[0]} {record['call_id']}" if "call_id" in record else key[0]
             what = shorten(f"{record.get('method', '')} {record.get('url', '')}".strip(), 120)
             fields = {name: record.get(name) for name in _JSON_FIELDS}
+            fields["url"] = fields["url"] and shorten(record["url"], _MAX_URL)
             detail = shorten(record.get("detail", ""), 400)
             log.info("%s [%s] %s  %s: %s", verdict, who, what, key[1], detail, extra={"fields": fields})
 

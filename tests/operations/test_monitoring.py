@@ -1,4 +1,9 @@
+import json
+import os
+import socket
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from datetime import datetime
 
@@ -94,3 +99,44 @@ def test_json_logs_hold_each_refusal_and_no_secret(proxy, origin):
     for line in log_lines(proxy):
         assert datetime.fromisoformat(line["time"]).tzinfo
         assert line["level"] in ("info", "warning", "error") and line["message"] and line["pid"] == proxy.process.pid
+
+
+def test_long_lines_into_a_pipe_that_nobody_reads_neither_stop_the_traffic_nor_break(make_proxy):
+    proxy, (unread, written) = make_proxy(POLICY, start=False), os.pipe()
+    program = f"import os\nos.dup2({written}, 2)\nfrom egressproxy.cli import main\nmain()"
+    argv = [sys.executable, "-c", program, "serve", "--listen", "127.0.0.1:0", "--log-format", "json"]
+    proxy.launch(argv, pass_fds=[written])
+    os.close(written)
+
+    def refused(path):
+        with socket.create_connection(("127.0.0.1", proxy.port), timeout=20) as sock:
+            sock.sendall(b"GET http://b.test/" + path + b" HTTP/1.1\r\nHost: b.test\r\n\r\n")
+            return wire.read_response(sock).status == 403
+
+    with open(unread, "rb", buffering=0) as pipe:
+        assert all(refused(b"a" * 8000) for _ in range(60))
+        text = pipe.read(2**22)
+        assert refused(b"last")
+        proxy.stop()
+        urls = [json.loads(line).get("url") for line in (text + pipe.readall()).splitlines()]
+    assert 2 < len(urls) < 60
+    assert "http://b.test/last" in urls
+
+
+def test_a_line_that_is_larger_than_the_pipe_does_not_block_and_is_finished_later():
+    program = """
+import os
+from egressproxy.engine import logs
+unread, written = os.pipe()
+os.dup2(written, 2)
+handler = logs.configure(as_json=True, quiet=False)
+logs.log.error("x" * 2_000_000)
+logs.log.error("dropped")
+text = b""
+while not text.endswith(b"\\n"):
+    text += os.read(unread, 2**20)
+    handler.flush()
+print(text.decode())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True, timeout=60)
+    assert json.loads(done.stdout)["message"] == "x" * 2_000_000
