@@ -11,7 +11,7 @@ from egressproxy.calls.identity import Arrival
 from egressproxy.engine.tunnel import ESTABLISHED, Tunnel
 from egressproxy.errors import StoreError
 from egressproxy.mitm import hello
-from egressproxy.mitm.codecs import STARTS_LIKE_HTTP
+from egressproxy.mitm.codecs import STARTS_LIKE_HTTP, unquoted
 from egressproxy.mitm.link import Addon, Link
 from egressproxy.net.sockets import HeadTooLarge, linger, peek, read_head, unacknowledged
 from egressproxy.pipeline.agreement import disagreement
@@ -26,8 +26,6 @@ from egressproxy.refusal import Refusal, Refused, Violation
 _CONNECT = b"CONNECT "
 _REQUEST_LINE = re.compile(r"CONNECT ([!-~]+) HTTP/1\.[01]\r?\n")
 _CREDENTIAL = re.compile(r"^proxy-authorization:[ \t]*(.*?)[ \t\r]*$", re.IGNORECASE | re.MULTILINE)
-_QUOTED_BYTES = re.compile(r""":? \[?b?['"].*""", re.DOTALL)
-"""A parser's error quotes what it could not read, which may be a secret or part of a body."""
 
 
 class Visit:
@@ -176,7 +174,7 @@ class Visit:
             return
         refusal = self._refusal
         if self._link and self._link.fault:
-            fault = _QUOTED_BYTES.sub("", self._link.fault)
+            fault = unquoted(self._link.fault)
             refusal = refusal or Refusal(Violation.PROTOCOL_NOT_ALLOWED, fault, firm=True)
         if refusal and ex.policy.audit and refusal.relaxable:
             ex.would_block = refusal

@@ -27,6 +27,7 @@ MAX_STREAMS = 100
 NOT_TAKEN = "it did not take the request"
 """An HTTP/2 origin's word that it has not acted on a request, which is then safe to send again."""
 STARTS_LIKE_HTTP = re.compile(rb"[\r\n]*(?:[A-Za-z][A-Za-z_-]{0,23}(?: [!-~]| ?\Z)|\Z)")
+_QUOTED_BYTES = re.compile(r""":? (?:\[|bytearray\()?b?['"].*""", re.DOTALL)
 # All that the state machines read of mitmproxy's options. None comes from the user.
 _OPTIONS = SimpleNamespace(validate_inbound_headers=True, normalize_outbound_headers=True, http2_ping_keepalive=0)
 
@@ -34,6 +35,11 @@ _OPTIONS = SimpleNamespace(validate_inbound_headers=True, normalize_outbound_hea
 http.MessageData.__post_init__ = lambda self: None  # type: ignore[method-assign]
 # h2 describes each frame for a log that is off, and spells out its whole payload in hexadecimal to do so.
 DataFrame._body_repr = lambda self: f"{len(self.data)} bytes"  # type: ignore[method-assign, attr-defined]
+
+
+def unquoted(error: str) -> str:
+    """A parser's error quotes what it could not read, which may be a secret or part of a body."""
+    return _QUOTED_BYTES.sub("", error)
 
 
 def context(client: connection.Client, server: connection.Server) -> Context:

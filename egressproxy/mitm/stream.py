@@ -13,7 +13,7 @@ from mitmproxy.flow import Error
 from mitmproxy.proxy.layers.http import _events as events
 
 from egressproxy.mitm import flows
-from egressproxy.mitm.codecs import NOT_TAKEN
+from egressproxy.mitm.codecs import NOT_TAKEN, unquoted
 from egressproxy.mitm.peer import Peer
 from egressproxy.mitm.websocket import WebSocketRelay
 from egressproxy.net.failure import UpstreamFailure
@@ -108,7 +108,7 @@ class Stream:
     def from_client(self, event: Any) -> None:
         kind = type(event)
         if kind is events.RequestProtocolError:
-            self.client_left(event.message)
+            self.client_left(unquoted(event.message))
         elif self._websocket:
             self._guarded(self._websocket.receive, getattr(event, "data", None), True)
         elif kind is events.RequestData:
@@ -182,7 +182,7 @@ class Stream:
 
     def from_upstream(self, event: Any) -> None:
         if type(event) is events.ResponseProtocolError:
-            self.upstream_failed(event.message)
+            self.upstream_failed(unquoted(event.message))
         elif self._websocket:
             self._guarded(self._websocket.receive, getattr(event, "data", None), False)
         else:
