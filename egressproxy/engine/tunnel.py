@@ -113,6 +113,8 @@ class Tunnel:
             raise Refused(refusal)
 
     def _count_out(self, size: int) -> None:
+        if self._ex.charge:
+            self._ex.charge(size)
         self._ex.bytes_out += size
         self.active = time.monotonic()
         self._check()

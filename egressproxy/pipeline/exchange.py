@@ -87,6 +87,8 @@ class Exchange:
     """The request body, when it was held. It is always held for a responder."""
     request_filters: list[BodyFilter] = field(default_factory=list)
     response_filters: list[BodyFilter] = field(default_factory=list)
+    charge: Callable[[int], None] | None = None
+    """Is told each amount that a tunnel is about to send, and may raise Refused."""
     mask: Callable[[bytes], bytes] | None = None
     """Hides injected secrets in the parts of a response that no stage sees: its reason phrase and trailers."""
     fields: dict[str, Any] = field(default_factory=dict)

@@ -17,6 +17,8 @@ from egressproxy.trace.writer import open_store
 from tests.secrets.samples import sample
 from tests.secrets.wire import Wire
 from tests.support.proxy import wait_for
+from tests.support.raw_server import RawServer
+from tests.support.wire import connect
 
 POLICY = """
 tools:
@@ -151,6 +153,30 @@ def test_a_tunnel_is_cut_once_it_has_sent_too_much(proxy, tunnel):
         connection.sendall(bytes(20_000))
         assert is_closed(connection)
     assert proxy.records(1, call_id=call.call_id)[0]["violation_type"] == OVER
+
+
+def test_a_tunnel_carries_what_its_budget_allows_and_not_a_burst_beyond_it(proxy):
+    received, ended = bytearray(), threading.Event()
+
+    def take(sock):
+        with suppress(ConnectionError):
+            while data := sock.recv(2**20):
+                received.extend(data)
+        ended.set()
+
+    with (
+        RawServer(take) as server,
+        proxy.client.call("upload-burst") as call,
+        connect(call.proxy_url, f"raw.test:{server.port}") as connection,
+    ):
+        connection.sendall(bytes(9000))
+        wait_for(lambda: len(received) == 9000)
+        with suppress(ConnectionError):
+            connection.sendall(bytes(5_000_000))
+        assert ended.wait(60)
+    (record,) = proxy.records(1, call_id=call.call_id)
+    assert record["violation_type"] == OVER
+    assert len(received) == record["bytes_out"] <= 10_000
 
 
 @pytest.fixture

@@ -27,28 +27,21 @@ class _Meter:
     def __init__(self, ledger: Ledger, ex: Exchange, prepaid: dict[str, int]) -> None:
         self._ledger, self._ex = ledger, ex
         self.prepaid = prepaid
-        self.relayed = 0
 
     def accounts(self) -> list[Account]:
         # Looked up each time, since a renewal can come in the middle of a long connection.
         return self._ledger.accounts(self._ex.policy.budgets, _spender(self._ex))
 
-    def feed(self, data: bytes) -> bytes:
-        if refusal := self._ledger.spend(self.accounts(), {"bytes_out": len(data)}):
+    def charge(self, size: int) -> None:
+        if refusal := self._ledger.spend(self.accounts(), {"bytes_out": size}):
             raise Refused(refusal)
+
+    def feed(self, data: bytes) -> bytes:
+        self.charge(len(data))
         return data
 
     def end(self) -> bytes:
         return b""
-
-    def settle_tunnel(self) -> None:
-        """A tunnel's bytes are charged after they were relayed."""
-        sent, self.relayed = self._ex.bytes_out - self.relayed, self._ex.bytes_out
-        for account in self.accounts():
-            if account.meter == "bytes_out":
-                self._ledger.count(account, sent)
-                if self._ledger.used(account) > account.limit.amount:
-                    self._ex.abort(account.refusal())
 
 
 class Budgets(Stage):
@@ -113,20 +106,19 @@ class Budgets(Stage):
         if refusal := await self._ledger.charge(accounts, amounts):
             raise Refused(refusal)
         meter = self._meters[ex] = _Meter(self._ledger, ex, amounts)
-        if ex.has_body and not declared:
+        if ex.is_tunnel:
+            ex.charge = meter.charge
+        elif ex.has_body and not declared:
             ex.request_filters.append(meter)
 
     def message(self, ex: Exchange, data: bytes, from_client: bool) -> bytes:
         return meter.feed(data) if from_client and (meter := self._meters.get(ex)) else data
 
     def finished(self, ex: Exchange) -> None:
-        if meter := self._meters.pop(ex, None):
-            if ex.record is None:
-                # Nothing left, so nothing is owed.
-                for account in meter.accounts():
-                    self._ledger.count(account, -meter.prepaid.get(account.meter, 0))
-            elif ex.is_tunnel:
-                meter.settle_tunnel()
+        if (meter := self._meters.pop(ex, None)) and ex.record is None:
+            # Nothing left, so nothing is owed.
+            for account in meter.accounts():
+                self._ledger.count(account, -meter.prepaid.get(account.meter, 0))
         if ex.refusal and ex.refusal.violation not in _NOT_RETRIED and ex.policy.budgets.limits_anything:
             who = _spender(ex)
             if self._ledger.was_refused(who, _request(ex)):
@@ -155,7 +147,7 @@ class Budgets(Stage):
                 ex.abort(refusal)
 
     async def _keep_patrolling(self) -> None:
-        """Lifetimes run out and tunnels send with no request to notice it."""
+        """Lifetimes run out with no request to notice it."""
         while True:
             await asyncio.sleep(_PATROL_SECONDS)
             try:
@@ -169,8 +161,6 @@ class Budgets(Stage):
         for ex in live:
             if refusal := overdue[ex.identity.session]:
                 ex.abort(refusal)
-            elif ex.is_tunnel and (meter := self._meters.get(ex)):
-                meter.settle_tunnel()
 
     def _spawn(self, work: Coroutine[None, None, object]) -> None:
         task = asyncio.create_task(work)
