@@ -1,6 +1,8 @@
 """Was a process started from inside a call? Outside isolation this stops a careless agent, not a determined one."""
 
 import os
+import socket
+import struct
 from pathlib import Path
 
 MARKER = "EGRESSPROXY_CALL"
@@ -19,6 +21,12 @@ def inside_call(pid: int) -> bool:
             pass  # Another user's process, which no call of ours started.
         pid = int(status[1])
     return False
+
+
+def peer_pid(link: socket.socket | None) -> int | None:
+    if link is None or link.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
+        return None
+    return int(struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]) or None
 
 
 def fingerprint(pid: int) -> str | None:

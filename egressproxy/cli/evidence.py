@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from egressproxy.cli.options import Settings
+from egressproxy.cli.options import FILE, Settings
 from egressproxy.cli.progress import progress_bar
 from egressproxy.errors import EgressError
 from egressproxy.text import plural, printable
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from egressproxy.trace.verify import Findings
     from egressproxy.trace.verify_chain import Fault
 
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FAULTS_SHOWN = 20
 
 signing_key_option = click.option(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from egressproxy.cli.evidence import FILE, notary_for, signing_key_option
-from egressproxy.cli.options import Settings, common_options, filter_options, require_operator
+from egressproxy.cli.evidence import notary_for, signing_key_option
+from egressproxy.cli.options import FILE, Settings, common_options, filter_options, require_operator
 from egressproxy.cli.progress import progress_bar
 from egressproxy.errors import EgressError
 from egressproxy.trace.export import FORMATS, export

@@ -4,14 +4,12 @@ from typing import TYPE_CHECKING
 import click
 
 from egressproxy.cli.guard_options import policy_or_defaults, say, verified
-from egressproxy.cli.options import Settings, common_options, policy_key_option, require_operator
+from egressproxy.cli.options import FILE, Settings, common_options, policy_key_option, require_operator
 from egressproxy.errors import EgressError
 
 if TYPE_CHECKING:
     from egressproxy.policy.model import Policy
     from egressproxy.signing import PublicKey
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command("incident")
@@ -23,9 +21,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="Where the session worked [default: where its agent started].",
 )
 @click.option(
-    "--key", type=_FILE, help="Sign with this private key, or verify with this public one [default: the trace's]."
+    "--key", type=FILE, help="Sign with this private key, or verify with this public one [default: the trace's]."
 )
-@click.option("--verify", "report", type=_FILE, metavar="REPORT", help="Check a report.json and the files beside it.")
+@click.option("--verify", "report", type=FILE, metavar="REPORT", help="Check a report.json and the files beside it.")
 @policy_key_option
 @common_options
 def command(

@@ -96,6 +96,7 @@ def _address(text: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 DURATION = Parsed("duration", parse_duration)
 MOMENT = Parsed("time", parse_moment)
 ADDRESS = Parsed("host:port", _address)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from egressproxy.cli.evidence import FILE, check_trace, show_faults
-from egressproxy.cli.options import Settings, common_options
+from egressproxy.cli.evidence import check_trace, show_faults
+from egressproxy.cli.options import FILE, Settings, common_options
 from egressproxy.cli.progress import progress_bar
 from egressproxy.text import plural, printable
 

@@ -1,14 +1,12 @@
 """`/v1/calls`: opening and closing calls."""
 
 import asyncio
-import socket
-import struct
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
 
-from egressproxy.calls.ancestry import inside_call
+from egressproxy.calls.ancestry import inside_call, peer_pid
 from egressproxy.errors import EgressError
 from egressproxy.pipeline.services import Services
 from egressproxy.text import parse_duration
@@ -25,7 +23,7 @@ _TYPES: dict[str, Any] = {
 
 def routes(services: Services, refresh_policy: Callable[[], Awaitable[None]]) -> list[web.RouteDef]:
     async def open_call(request: web.Request) -> web.Response:
-        peer = _peer_pid(request)
+        peer = peer_pid(request.get_extra_info("socket"))
         if peer and inside_call(peer):
             return web.json_response({"error": "A command inside a tool call cannot open another call."}, status=403)
         asked = await _read(request)
@@ -88,10 +86,3 @@ def _ttl(value: str | float) -> float:
     if not 0 < seconds <= _MAX_TTL:
         raise EgressError("The ttl must be more than zero and at most ten years.")
     return seconds
-
-
-def _peer_pid(request: web.Request) -> int | None:
-    sock = request.get_extra_info("socket")
-    if sock is None or sock.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
-        return None
-    return struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0] or None

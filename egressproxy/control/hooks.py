@@ -14,10 +14,10 @@ from egressproxy.agents import windows, wire
 from egressproxy.agents.adapters import adapter_for
 from egressproxy.agents.launch import Launch
 from egressproxy.agents.model import AGENT_TOOL, SHELL_TOOL, Event, Phase
-from egressproxy.calls.ancestry import fingerprint, inside_call
+from egressproxy.calls.ancestry import fingerprint, inside_call, peer_pid
 from egressproxy.calls.registry import Call
 from egressproxy.control.hooks_session import DAY, AgentSession
-from egressproxy.control.hooks_socket import HookSocket, peer_pid
+from egressproxy.control.hooks_socket import HookSocket
 from egressproxy.errors import EgressError, StoreError
 from egressproxy.pipeline.services import Services
 from egressproxy.pipeline.stages.preflight import Preflight

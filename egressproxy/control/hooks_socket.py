@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import socket
-import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
 from egressproxy.agents import payloads, wire
 from egressproxy.agents.model import Event, Phase
+from egressproxy.calls.ancestry import peer_pid
 from egressproxy.control.hooks_session import AgentSession
 from egressproxy.errors import EgressError
 from egressproxy.files import socket_address
@@ -84,9 +84,3 @@ async def _read(reader: asyncio.StreamReader) -> bytes:
         if len(message) > _LARGEST:
             raise EgressError(f"the hook's payload is over {_LARGEST >> 20} MiB")
     return bytes(message)
-
-
-def peer_pid(link: socket.socket | None) -> int | None:
-    if link is None or link.family != socket.AF_UNIX or not hasattr(socket, "SO_PEERCRED"):
-        return None
-    return int(struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]) or None
