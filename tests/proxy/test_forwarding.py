@@ -15,7 +15,7 @@ from aiohttp import web
 
 from tests.support import wire
 from tests.support.memory import resident
-from tests.support.origin import ORIGIN_CA
+from tests.support.origin import ORIGIN_CA, one_event
 from tests.support.proxy import free_port, wait_for
 from tests.support.raw_server import RawServer, replying
 
@@ -247,14 +247,7 @@ def test_an_upstream_failure_is_not_a_block(proxy):
 def test_a_server_sent_event_arrives_while_the_stream_is_open(proxy, origin):
     seen = threading.Event()
 
-    async def events(request):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(b"data: first\n\n")
-        await asyncio.to_thread(seen.wait, 100)
-        return response
-
-    origin.routes["/events"] = events
+    origin.routes["/events"] = one_event(b"data: first\n\n", seen, 100)
     with proxy.session() as http:
         assert (
             next(http.get(origin.url(path="/events"), stream=True, timeout=60).iter_content(None)) == b"data: first\n\n"

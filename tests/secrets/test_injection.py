@@ -16,7 +16,7 @@ from aiohttp import web
 from tests.secrets import matrix
 from tests.secrets.samples import sample
 from tests.secrets.wire import Wire
-from tests.support.origin import ORIGIN_CA
+from tests.support.origin import ORIGIN_CA, one_event
 from tests.support.proxy import wait_for
 
 SECRET = sample("github_token")
@@ -158,14 +158,7 @@ def test_a_secret_that_the_host_stored_is_masked_for_any_tool_and_in_websockets(
 def test_masking_does_not_hold_up_an_event_stream(proxy, origin):
     received = threading.Event()
 
-    async def events(request):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(b"data: one\n\n")
-        await asyncio.to_thread(received.wait, 90)
-        return response
-
-    origin.routes["/events"] = events
+    origin.routes["/events"] = one_event(b"data: one\n\n", received, 90)
     with proxy.session("Bash") as http:
         response = http.get(origin.url("api.test", "/events"), headers=BEARER, stream=True, timeout=60)
         assert next(response.iter_content(None)) == b"data: one\n\n"

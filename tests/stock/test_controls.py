@@ -5,11 +5,12 @@ import socket
 import threading
 
 import pytest
-from aiohttp import ClientSession, web
+from aiohttp import ClientSession
 
 from tests.packages.mirror import Mirror
 from tests.support import wire
 from tests.support.artifacts import npm_package
+from tests.support.origin import one_event
 from tests.support.proxy import wait_for
 from tests.support.raw_server import RawServer, replying
 from tests.support.stock import start_stock
@@ -124,13 +125,6 @@ def test_a_tunnel_is_relayed(proxy):
 def test_events_and_websockets_are_not_held_back(proxy, origin):
     read = threading.Event()
 
-    async def events(request):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(b"data: 1\n\n")
-        await asyncio.to_thread(read.wait)
-        return response
-
     async def client(url):
         async with ClientSession(proxy=url) as http:
             async with http.get(origin.url("a.ok.test", "/events", tls=False)) as response:
@@ -140,7 +134,7 @@ def test_events_and_websockets_are_not_held_back(proxy, origin):
                 await channel.send_str("ping")
                 assert await channel.receive_str() == "ping"
 
-    origin.routes["/events"] = events
+    origin.routes["/events"] = one_event(b"data: 1\n\n", read)
     with proxy.client.call("Bash") as call:
         try:
             asyncio.run(asyncio.wait_for(client(call.proxy_url), 60))

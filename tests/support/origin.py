@@ -103,6 +103,19 @@ class Origin:
             self._thread.join()
 
 
+def one_event(event, release, seconds=None):
+    """A route that sends one server-sent event, then keeps the stream open until `release` is set."""
+
+    async def handle(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(event)
+        await asyncio.to_thread(release.wait, seconds)
+        return response
+
+    return handle
+
+
 async def _echo(request, seen):
     socket = web.WebSocketResponse(max_msg_size=0)
     await socket.prepare(request)
