@@ -34,8 +34,11 @@ from egressproxy.packages.routing import MirrorRoute
 from egressproxy.packages.trust import Subject
 from egressproxy.packages.upstream import MirrorError
 from egressproxy.policy.model import Policy
+from egressproxy.policy.names import Target
+from egressproxy.policy.suggest import Attempt
 from egressproxy.refusal import Refusal, Refused, Violation
 from egressproxy.text import printable
+from egressproxy.verdict import judge
 
 _ANSWERS: dict[Kind, Callable[[Gate, PackageRequest], Awaitable[PackageResponse]]] = {
     Kind.INDEX: indexes.index,
@@ -143,7 +146,9 @@ class PackageGate(Component):
         while True:
             denied = partial(routing.denied_on_the_mirror, policy, ex.tool, ex.verb)
             hooks = (partial(_refuse, ex, policy), partial(_note, ex), denied)
-            request = PackageRequest(policy.packages, not policy.audit, *asked, *hooks)
+            # A site's own code must see a request before the mirror hears of it.
+            route_to = None if policy.checks or policy.addons else partial(_route_to, ex, policy)
+            request = PackageRequest(policy.packages, not policy.audit, *asked, *hooks, ex.client.connected, route_to)
             try:
                 answer = await _ANSWERS[route.ask.kind](self._gate, request)
             except Refused as refused:
@@ -177,6 +182,11 @@ class PackageGate(Component):
 
         ex.fields["package"] = record
         await self.services.component(Ask).package(ex, refusal, record, settled)
+
+
+def _route_to(ex: Exchange, policy: Policy, target: Target) -> MirrorRoute | None:
+    verdict = judge(policy, Attempt(ex.tool, target, "GET", ex.headers.pairs))
+    return verdict.mirror if verdict.outcome(policy)[0] == "allow" else None
 
 
 def _is_pip(ex: Exchange) -> bool:

@@ -78,6 +78,7 @@ class ClientInfo:
     secure: bool = False
     sni: str | None = None
     socks: bool = False
+    connected: float = field(default_factory=time.monotonic, compare=False)
 
 
 @dataclass(eq=False, slots=True)

@@ -27,6 +27,7 @@ from egressproxy.packages.inspect import Findings, Malformed, inspect_npm_metada
 from egressproxy.packages.npm import Packument
 from egressproxy.packages.pages import Page, Pages
 from egressproxy.packages.pypi import ProjectPage
+from egressproxy.packages.read_ahead import ReadAhead
 from egressproxy.packages.routing import page_url
 from egressproxy.packages.trust import Subject
 from egressproxy.packages.upstream import MirrorAccess, MirrorError, Upstream
@@ -88,10 +89,12 @@ class Gate:
         self.required_by: LRUCache[tuple[str, str, str], str] = LRUCache(20_000)
         """By ecosystem, name and version: a release that requires exactly it, which a refusal for its age names."""
         self.downloads = Downloads(self.cache, self.upstream)
+        self.read_ahead = ReadAhead()
         # A page is in memory only while one of these threads has it.
         self._readers = Slots(3)
 
     async def close(self) -> None:
+        await self.read_ahead.close()
         await asyncio.gather(self.pages.close(), self.downloads.close())
 
     async def reading[T](self, source: MirrorAccess, name: str, work: Callable[[], T], *, brief: bool = False) -> T:

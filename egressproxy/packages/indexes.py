@@ -9,12 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin
 
-from egressproxy.packages import artifacts, links, npm, protocols, pypi
+from egressproxy.packages import artifacts, links, npm, protocols, pypi, read_ahead
 from egressproxy.packages.cache import Blob, key_of
 from egressproxy.packages.downloads import limits_of
 from egressproxy.packages.entry import BadIndex, IndexEntry, show_date
@@ -28,7 +29,7 @@ from egressproxy.packages.upstream import MirrorError, spool
 from egressproxy.packages.verdict import held_until
 
 # Raise this whenever a page would be written differently: the stored ones are then written again.
-_WRITING_VERSION = 2
+_WRITING_VERSION = 3
 _RECORDED_VERSIONS = 20
 
 
@@ -47,8 +48,12 @@ async def index(gate: Gate, request: PackageRequest) -> PackageResponse:
 async def _packument(gate: Gate, request: PackageRequest) -> PackageResponse:
     route, rules, name = request.route, request.rules, request.route.ask.name or ""
     abbreviated = npm.ABBREVIATED_TYPE in request.headers.get("accept", "") and not route.ask.version
+    line = gate.read_ahead.line_of(name) if read_ahead.applies(request) else ""
     page = await _page(gate, request, npm.ABBREVIATED if abbreviated else FULL["npm"])
     held, outline = await _held_back(gate, request, page, is_full=not abbreviated)
+    if read_ahead.applies(request):
+        needs = outline.get("needs", {})
+        gate.read_ahead.start(request, needs.get(line, needs.get("", {})), partial(_packument, gate))
     gate.required_by.update((("npm", child, version), parent) for parent, child, version in outline.get("pins", ()))
     view = npm.View(
         links.tarball_link(request, name),
@@ -121,7 +126,10 @@ async def _release_api(gate: Gate, request: PackageRequest) -> PackageResponse:
 
 async def _page(gate: Gate, request: PackageRequest, accept: str) -> Page:
     name = request.route.ask.name or ""
-    return await gate.pages.current(request.rules, request.source, name, page_url(request.route.mirror, name), accept)
+    asked = (request.rules, request.source, name, page_url(request.route.mirror, name), accept)
+    return await (
+        gate.pages.ahead(*asked) if request.is_ahead else gate.pages.current(*asked, connected=request.connected)
+    )
 
 
 async def _held_back(
@@ -143,7 +151,12 @@ async def _held_back(
             return {"young": young, "versions": versions, "settled": any(date for _, date in document.dates())}
         # The abbreviated form has one date, that of its last change.
         dated = any(date for _, date in document.dates()) or (document.modified and not passes(document.modified))
-        return {"young": young, "settled": bool(dated), "pins": document.exact_pins(young)}
+        return {
+            "young": young,
+            "settled": bool(dated),
+            "pins": document.exact_pins(young),
+            "needs": document.needs(young),
+        }
 
     async def noted(page: Page) -> dict[str, Any]:
         key = ("outline", _WRITING_VERSION, rules.min_age_for(mirror.ecosystem, name))

@@ -50,6 +50,8 @@ _PLAIN_TABLE = re.compile(
 )
 _MAYBE_INSTALL_SCRIPT = re.compile(rb'install"\s*:|\\u|__proto__')
 _PARENTS = 5
+_LINE = re.compile(r"0\.\d{1,9}|\d{1,9}")
+_LINES = 12
 
 
 class _Dist(msgspec.Struct):
@@ -138,6 +140,21 @@ class Packument:
             if isinstance(spec, str) and _SEMVER.fullmatch(spec)
         ]
 
+    def needs(self, held_back: Collection[str]) -> dict[str, dict[str, str]]:
+        """The dependencies of the last release in each recent line, and under "" those of `latest`."""
+        releases = (version for version in self._versions if "-" not in version and version not in held_back)
+        lines = list({release_line(version): version for version in releases}.items())[-_LINES:]
+        return {
+            line: {
+                name: spec
+                for group in ("dependencies", "optionalDependencies")
+                for name, spec in _own(manifest.get(group)).items()
+                if isinstance(spec, str) and ":" not in spec and "/" not in spec
+            }
+            for line, version in [*lines, ("", self.tags(held_back).get("latest", ""))]
+            for manifest in [_object(self._versions.get(version))]
+        }
+
     def dates(self) -> Iterator[tuple[str, datetime | None]]:
         return ((version, parse_date(self._times.get(version))) for version in self._versions)
 
@@ -199,6 +216,12 @@ class Packument:
         )
         current = (version for _, version in older if not _object(self._versions[version]).get("deprecated"))
         return next(current, older[0][1] if older else tagged)
+
+
+def release_line(text: str) -> str:
+    """A guess at the line of compatible releases that a version or a range names, such as `4` or `0.35`."""
+    found = None if text.startswith(">") else _LINE.search(text.rpartition("||")[2])
+    return found[0] if found else ""
 
 
 def _hidden(view: View, tags: Mapping[str, str]) -> set[str]:

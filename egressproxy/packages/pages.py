@@ -3,10 +3,14 @@
 import asyncio
 import hashlib
 import json
+import math
+import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO
+
+from cachetools import TTLCache
 
 from egressproxy.packages.cache import Blob, Cache, Flights, key_of
 from egressproxy.packages.entry import BadIndex
@@ -15,6 +19,7 @@ from egressproxy.policy.sections.packages import Packages
 
 _KEPT_HEADERS = ("content-type", "content-encoding", "etag", "last-modified", "x-pypi-last-serial", "npm-notice")
 _LENGTH_DIGITS = 8
+_MOST_AHEAD, _AHEAD_SECONDS = 4096, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +63,8 @@ class Pages:
     def __init__(self, cache: Cache, upstream: Upstream) -> None:
         self._cache, self._upstream = cache, upstream
         self._flights: Flights[Page] = Flights()
+        self._ahead: TTLCache[str, float] = TTLCache(_MOST_AHEAD, _AHEAD_SECONDS)
+        """When the mirror was asked for each page that waits for its client."""
 
     async def close(self) -> None:
         await self._flights.cancel()
@@ -69,10 +76,29 @@ class Pages:
         key = _key(source, url, accept)
         return self.stored(key) if 0 <= self._cache.age("pages", key) < max_age else None
 
-    async def current(self, rules: Packages, source: MirrorAccess, name: str, url: str, accept: str) -> Page:
-        """A page about a package, as the mirror has it now."""
+    async def current(
+        self, rules: Packages, source: MirrorAccess, name: str, url: str, accept: str, *, connected: float = math.inf
+    ) -> Page:
+        """A page about a package, as the mirror has it now, or had it when it was read ahead for a connected client.
+
+        A client that connected later may have waited for a release to be published, so the mirror is asked again.
+        """
         key = _key(source, url, accept)
+        if self._ahead.pop(key, -math.inf) > connected and (page := self.stored(key)):
+            return page
         return await self._flights.join(key, lambda: self._fetch(rules, source, name, url, accept))
+
+    async def ahead(self, rules: Packages, source: MirrorAccess, name: str, url: str, accept: str) -> Page:
+        """As `current`, for a request that is yet to come."""
+        key = _key(source, url, accept)
+
+        async def fetch() -> Page:
+            asked = time.monotonic()
+            page = await self._fetch(rules, source, name, url, accept)
+            self._ahead[key] = asked
+            return page
+
+        return await self._flights.join(key, fetch)
 
     def keep(self, rules: Packages, key: str, url: str, headers: Mapping[str, str], body: bytes) -> Page:
         """Stores a page that the gate wrote, compressed if `headers` says so."""

@@ -1,5 +1,6 @@
 """One client request as the gate sees it, and the answer that it gets."""
 
+import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +31,12 @@ class PackageRequest:
     on_route: Callable[[door.Route], None]
     denied: Callable[[MirrorRoute], Refusal | None]
     """Holds the deny rules against a download, once it is known which mirror has it and what it is."""
+    connected: float = math.inf
+    """When the client connected, by the monotonic clock."""
+    route_to: Callable[[Target], MirrorRoute | None] | None = None
+    """Where the verdict would send this client's request for another URL. Without it nothing is read ahead."""
+    is_ahead: bool = False
+    """The client has yet to make this request, and gets no answer to it."""
 
     @property
     def source(self) -> MirrorAccess:
