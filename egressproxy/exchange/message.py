@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
@@ -38,14 +39,25 @@ class Headers:
 
     def get_all(self, name: str) -> list[str]:
         name = name.lower()
+        if len(self._values) == len(self.pairs):
+            return [self._values[name]] if name in self._values else []
         return [value for key, value in self.pairs if key.lower() == name]
+
+    def among(self, names: Iterable[str]) -> AbstractSet[str]:
+        """Those of these lower-case names that are present."""
+        return self._values.keys() & names
+
+    def copy(self) -> "Headers":
+        other = Headers.__new__(Headers)
+        other.pairs, other._values = self.pairs, self._values
+        return other
 
     def set(self, name: str, value: str) -> None:
         self.remove(name)
         self._fill([*self.pairs, (name, value)])
 
     def remove(self, *names: str) -> None:
-        if present := self._values.keys() & map(str.lower, names):
+        if present := self.among(map(str.lower, names)):
             self._fill([pair for pair in self.pairs if pair[0].lower() not in present])
 
 

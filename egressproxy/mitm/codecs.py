@@ -19,13 +19,17 @@ from mitmproxy.proxy.layers.http import _http1, _http2, _http_h2
 from mitmproxy.proxy.layers.http._base import HttpEvent, ReceiveHttp
 from mitmproxy.proxy.layers.http._events import (
     ErrorCode,
+    RequestData,
+    RequestEndOfMessage,
     RequestHeaders,
     RequestProtocolError,
+    ResponseData,
+    ResponseEndOfMessage,
     ResponseHeaders,
     ResponseProtocolError,
 )
 
-from egressproxy.mitm import shortcuts  # noqa: F401
+from egressproxy.mitm import plain
 from egressproxy.net import sloppy
 from egressproxy.net.sloppy import MAX_RESPONSE_HEAD
 from egressproxy.net.sockets import END_OF_HEAD, MAX_HEAD, HeadTooLarge
@@ -106,38 +110,77 @@ class _ResponseChunks(_ChunkedReader):
         return super().__call__(buf)
 
 
-def _handle_event(codec: _http1.Http1Connection, event: events.Event) -> Iterable[commands.Command]:
-    """The middle of a body of known length skips the parser's buffer, which would copy it three times."""
-    if type(event) is not events.DataReceived:
-        return codec.send(event) if isinstance(event, HttpEvent) else codec.state(event)
-    if codec.state == codec.read_body and not codec.buf._data:
-        reader = codec.body_reader
-        if type(reader) is ContentLengthReader and 0 < len(event.data) < reader._remaining:
-            assert codec.stream_id
-            reader._remaining -= len(event.data)
-            return (ReceiveHttp(codec.ReceiveData(codec.stream_id, event.data)),)
-    return _http1.Http1Connection._handle_event(codec, event)
+class _Http1(_http1.Http1Connection):
+    """Spares a message with a `plain` head the parser, the framing and the look-ups that others need."""
+
+    _read_plain = _sent_plain = False
+
+    def _handle_event(self, event: events.Event) -> Iterable[commands.Command]:  # type: ignore[override]
+        if type(event) is not events.DataReceived:
+            return self._send(event) if hasattr(event, "stream_id") else self.state(event)
+        data = event.data
+        if not self.buf._data and self.state == self.read_headers and (read := self._plain_head(data)):
+            head, start, size = read
+            self._read_plain = True
+            self.buf += data[start:]
+            return [ReceiveHttp(head), *self._begin_body(event, size, _ChunkedReader)]
+        if not self.buf._data and self.state == self.read_body:
+            # The middle of a body of known length skips the parser's buffer, which would copy it three times.
+            reader = self.body_reader
+            if type(reader) is ContentLengthReader and 0 < len(data) < reader._remaining:
+                assert self.stream_id
+                reader._remaining -= len(data)
+                return (ReceiveHttp(self.ReceiveData(self.stream_id, data)),)
+        return super()._handle_event(event)
+
+    def _plain_head(self, data: bytes) -> tuple[HttpEvent, int, int] | None:
+        raise NotImplementedError
+
+    def _send(self, event: Any) -> Iterable[commands.Command]:
+        kind = type(event)
+        if self._sent_plain and event.stream_id == self.stream_id:
+            if kind is ResponseData or kind is RequestData:
+                return (commands.SendData(self.conn, event.data),) if event.data else ()
+            if kind is ResponseEndOfMessage or kind is RequestEndOfMessage:
+                return self._end(is_request=kind is RequestEndOfMessage)
+        sent: list[Any] = list(self.send(event))
+        if kind is ResponseHeaders or kind is RequestHeaders:
+            self._sent_plain = plain.is_head(sent[0].data)
+        return sent
+
+    def _begin_body(self, event: events.Event, size: int | None, chunks: type[_ChunkedReader]) -> list[Any]:
+        """Most bodies are empty or have come with their head, and need no reader."""
+        assert self.request and self.stream_id
+        self.state = self.read_body
+        if size is None or not 0 <= size <= len(self.buf._data) or self.request.data.method.upper() == b"CONNECT":
+            self.body_reader = chunks() if size is None else _http1.make_body_reader(size)
+            return list(self.read_body(event))
+        self.body_reader = _FINISHED
+        body = [ReceiveHttp(self.ReceiveData(self.stream_id, bytes(self.buf._extract(size))))] if size else []
+        end = ReceiveHttp(self.ReceiveEndOfMessage(self.stream_id))
+        return [*body, end, *self._end(is_request=type(self) is Http1Server)]
+
+    def _end(self, *, is_request: bool) -> Iterable[commands.Command]:
+        other_is_done = self.response_done if is_request else self.request_done
+        if not (other_is_done and self._read_plain and self._sent_plain):
+            return self.mark_done(request=is_request, response=not is_request)
+        assert self.stream_id
+        self.request_done = self.response_done = self._read_plain = self._sent_plain = False
+        self.request = self.response = None
+        self.stream_id = self.stream_id + 2 if type(self) is Http1Server else None
+        self.state = self.read_headers
+        return self.state(events.DataReceived(self.conn, b"")) if self.buf._data else ()
 
 
-def _begin_body(codec: Any, event: events.Event, size: int | None, chunks: type[_ChunkedReader]) -> Commands:
-    """Most bodies are empty or have come with their head, and need no reader."""
-    codec.state = codec.read_body
-    if size is None or not 0 <= size <= len(codec.buf._data) or codec.request.data.method.upper() == b"CONNECT":
-        codec.body_reader = chunks() if size is None else _http1.make_body_reader(size)
-        yield from codec.read_body(event)
-        return
-    codec.body_reader = _FINISHED
-    if size:
-        yield ReceiveHttp(codec.ReceiveData(codec.stream_id, bytes(codec.buf._extract(size))))
-    yield ReceiveHttp(codec.ReceiveEndOfMessage(codec.stream_id))
-    is_request = type(codec) is Http1Server
-    yield from codec.mark_done(request=is_request, response=not is_request)
-
-
-class Http1Server(_http1.Http1Server):
-    _handle_event = _handle_event  # type: ignore[assignment]
+class Http1Server(_Http1, _http1.Http1Server):
+    def _plain_head(self, data: bytes) -> tuple[HttpEvent, int, int] | None:
+        if not (read := plain.request(data)):
+            return None
+        self.request, start, size = read
+        return RequestHeaders(self.stream_id, self.request, size == 0), start, size
 
     def read_headers(self, event: events.ConnectionEvent) -> Commands:
+        self._read_plain = False
         if not isinstance(event, events.DataReceived):
             yield commands.CloseConnection(self.conn)
             return
@@ -153,7 +196,7 @@ class Http1Server(_http1.Http1Server):
             yield Unreadable(431 if isinstance(error, HeadTooLarge) else 400, str(error))
             return
         yield ReceiveHttp(RequestHeaders(self.stream_id, self.request, size == 0))
-        yield from _begin_body(self, event, size, _ChunkedReader)
+        yield from self._begin_body(event, size, _ChunkedReader)
 
     def read_body(self, event: events.Event) -> Commands:
         """mitmproxy closes the connection on a body that it cannot read, and does not say why."""
@@ -174,10 +217,15 @@ class Http1Server(_http1.Http1Server):
         return len(self.buf._data)
 
 
-class Http1Client(_http1.Http1Client):
-    _handle_event = _handle_event  # type: ignore[assignment]
+class Http1Client(_Http1, _http1.Http1Client):
+    def _plain_head(self, data: bytes) -> tuple[HttpEvent, int, int] | None:
+        if not (self.request and self.stream_id and (read := plain.response(data, self.request.data.method))):
+            return None
+        self.response, start, size = read
+        return ResponseHeaders(self.stream_id, self.response, size == 0), start, size
 
     def read_headers(self, event: events.ConnectionEvent) -> Commands:
+        self._read_plain = False
         if not (isinstance(event, events.DataReceived) and self.request and self.stream_id):
             yield from super().read_headers(event)
             return
@@ -199,7 +247,7 @@ class Http1Client(_http1.Http1Client):
             return
         self.response = response
         yield ReceiveHttp(ResponseHeaders(self.stream_id, response, size == 0))
-        yield from _begin_body(self, event, size, _ResponseChunks)
+        yield from self._begin_body(event, size, _ResponseChunks)
 
     def has_room(self) -> bool:
         return self.stream_id is None

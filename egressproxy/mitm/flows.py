@@ -11,6 +11,7 @@ from mitmproxy.net.http.validate import validate_headers
 from egressproxy.calls.browsers import is_browser
 from egressproxy.exchange.exchange import ClientInfo, Exchange, attach
 from egressproxy.exchange.message import Headers, Reply
+from egressproxy.mitm import plain
 from egressproxy.mitm.shortcuts import unchecked_headers
 from egressproxy.net.door import Route
 from egressproxy.net.failure import UpstreamFailure
@@ -44,6 +45,8 @@ def headers_from(message: http.Message) -> Headers:
 
 def check_framing(message: http.Message) -> None:
     """Raise ValueError for headers that the next hop could read differently."""
+    if plain.is_unchanged(message.data.headers):
+        return
     validate_headers(message)
     if _LINE_BREAK.search(b"".join(map(b"".join, message.data.headers.fields))):
         raise ValueError("a header holds a line break or a NUL")
@@ -75,7 +78,7 @@ def read_request(request: http.Request, client: ClientInfo, policy: Policy, has_
     # These heads would take so long to judge that every other request waited for them.
     if refusal := unreadable(target):
         flaw, status = refusal, 414
-    elif sum(len(headers.get_all(name)) for name in OVERRIDE_HEADERS if name in headers) > _MAX_OVERRIDES:
+    elif sum([len(headers.get_all(name)) for name in headers.among(OVERRIDE_HEADERS)]) > _MAX_OVERRIDES:
         detail = f"malformed request: it has more than {_MAX_OVERRIDES} headers that override its method"
         flaw, status = Refusal(Violation.PROTOCOL_NOT_ALLOWED, detail, firm=True), 400
     if data.scheme not in (b"", scheme.encode()):
@@ -126,7 +129,7 @@ def as_fields(pairs: Iterable[tuple[str, str]]) -> http.Headers:
 
 def upstream_request(original: http.Request, ex: Exchange, route: Route, http2: bool) -> http.Request:
     """The request as the origin gets it. The flow keeps the client's, which holds no injected secret."""
-    data, target, headers = original.data, ex.target, Headers(ex.headers.pairs)
+    data, target, headers = original.data, ex.target, ex.headers.copy()
     authority, version = data.authority if http2 else b"", data.http_version
     if not http2:
         if "host" not in headers:

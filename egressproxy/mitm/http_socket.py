@@ -104,10 +104,10 @@ class HttpSocket(asyncio.Protocol):
         """The state machine runs to its end first, since what it reports may lead straight back into it."""
         received = []
         for command in list(self.codec._handle_event(event)):
-            if isinstance(command, commands.SendData):
-                self.output.append(command.data)
-            elif isinstance(command, ReceiveHttp):
+            if type(command) is ReceiveHttp:
                 received.append(command.event)
+            elif isinstance(command, commands.SendData):
+                self.output.append(command.data)
             elif isinstance(command, Unreadable):
                 self._owner.reject(command.status, command.reason)
             elif isinstance(command, commands.CloseConnection) and not getattr(command, "half_close", False):

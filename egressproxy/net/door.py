@@ -5,8 +5,7 @@ A Route is the only way in, and `open` checks it again, so a crashed or skipped 
 
 import asyncio
 import socket
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohappyeyeballs
 
@@ -22,8 +21,7 @@ from egressproxy.state import State
 from egressproxy.text import printable
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(NamedTuple):
     policy: Policy
     host: str
     port: int

@@ -48,12 +48,12 @@ async def index(gate: Gate, request: PackageRequest) -> PackageResponse:
 async def _packument(gate: Gate, request: PackageRequest) -> PackageResponse:
     route, rules, name = request.route, request.rules, request.route.ask.name or ""
     abbreviated = npm.ABBREVIATED_TYPE in request.headers.get("accept", "") and not route.ask.version
-    line = gate.read_ahead.line_of(name) if read_ahead.applies(request) else ""
+    line = gate.read_ahead.asked_for(name) if read_ahead.applies(request) else None
     page = await _page(gate, request, npm.ABBREVIATED if abbreviated else FULL["npm"])
     held, outline = await _held_back(gate, request, page, is_full=not abbreviated)
-    if read_ahead.applies(request):
-        needs = outline.get("needs", {})
-        gate.read_ahead.start(request, needs.get(line, needs.get("", {})), partial(_packument, gate))
+    if line is not None:
+        needs = (outline or await _outline(gate, request, page))["needs"]
+        gate.read_ahead.start(request, needs.get(line, needs[""]), partial(_packument, gate))
     gate.required_by.update((("npm", child, version), parent) for parent, child, version in outline.get("pins", ()))
     view = npm.View(
         links.tarball_link(request, name),
@@ -139,32 +139,9 @@ async def _held_back(
     rules, mirror, name = request.rules, request.route.mirror, request.route.ask.name or ""
     if not request.enforcing or not rules.min_age:
         return {}, {}
-
-    def passes(date: datetime | None) -> datetime | None:
-        return held_until(rules, mirror.ecosystem, name, date, datetime.now(UTC))
-
-    def outline_of(page: Page) -> dict[str, Any]:
-        document = gate.read(rules, mirror, name, page)
-        young = {item: when.timestamp() for item, date in document.dates() if (when := passes(date))}
-        if isinstance(document, pypi.ProjectPage):
-            versions = {entry.filename: entry.version for entry in document.entries if entry.filename in young}
-            return {"young": young, "versions": versions, "settled": any(date for _, date in document.dates())}
-        # The abbreviated form has one date, that of its last change.
-        dated = any(date for _, date in document.dates()) or (document.modified and not passes(document.modified))
-        return {
-            "young": young,
-            "settled": bool(dated),
-            "pins": document.exact_pins(young),
-            "needs": document.needs(young),
-        }
-
-    async def noted(page: Page) -> dict[str, Any]:
-        key = ("outline", _WRITING_VERSION, rules.min_age_for(mirror.ecosystem, name))
-        return dict(await gate.noted(rules, request.source, name, page, key, lambda: outline_of(page)))
-
-    outline = await noted(page)
+    outline = await _outline(gate, request, page)
     if not (is_full or outline["settled"]) and rules.min_age_for(mirror.ecosystem, name):
-        outline = await noted(await _page(gate, request, FULL[mirror.ecosystem]))
+        outline = await _outline(gate, request, await _page(gate, request, FULL[mirror.ecosystem]))
     now = datetime.now(UTC).timestamp()
     young = {item: when for item, when in outline["young"].items() if when > now}
     admitted = await gate.attestations.admitted(rules, mirror.ecosystem, name) if young else set()
@@ -174,6 +151,28 @@ async def _held_back(
         by_version = {outline.get("versions", {}).get(item, item): show_date(when) for item, when in held.items()}
         request.record["held_back"] = dict(list(by_version.items())[:_RECORDED_VERSIONS])
     return held, outline
+
+
+async def _outline(gate: Gate, request: PackageRequest, page: Page) -> dict[str, Any]:
+    """What the gate needs to know of a page at each request for it."""
+    rules, mirror, name = request.rules, request.route.mirror, request.route.ask.name or ""
+
+    def passes(date: datetime | None) -> datetime | None:
+        return held_until(rules, mirror.ecosystem, name, date, datetime.now(UTC))
+
+    def take() -> dict[str, Any]:
+        document = gate.read(rules, mirror, name, page)
+        young = {item: when.timestamp() for item, date in document.dates() if (when := passes(date))}
+        if isinstance(document, pypi.ProjectPage):
+            versions = {entry.filename: entry.version for entry in document.entries if entry.filename in young}
+            return {"young": young, "versions": versions, "settled": any(date for _, date in document.dates())}
+        # The abbreviated form has one date, that of its last change.
+        dated = any(date for _, date in document.dates()) or (document.modified and not passes(document.modified))
+        depends = {"pins": document.exact_pins(young), "needs": document.needs(young)}
+        return {"young": young, "settled": bool(dated), **depends}
+
+    key = ("outline", _WRITING_VERSION, rules.min_age_for(mirror.ecosystem, name))
+    return dict(await gate.noted(rules, request.source, name, page, key, take))
 
 
 async def _answer(

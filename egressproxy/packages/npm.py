@@ -18,13 +18,14 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import islice
 from typing import Any
 from urllib.parse import urljoin
 
 import msgspec
 
 from egressproxy.packages.entry import HASHES, BadIndex, IndexEntry, parse_date, show_date
-from egressproxy.packages.filenames import tarball_name
+from egressproxy.packages.filenames import NPM_NAME, tarball_name
 from egressproxy.packages.inspect.manifest import (
     FOLDER_EVENTS,
     INSTALL_EVENTS,
@@ -51,7 +52,8 @@ _PLAIN_TABLE = re.compile(
 _MAYBE_INSTALL_SCRIPT = re.compile(rb'install"\s*:|\\u|__proto__')
 _PARENTS = 5
 _LINE = re.compile(r"0\.\d{1,9}|\d{1,9}")
-_LINES = 12
+_RANGE = re.compile(r"[\w^~<>=|*+ .-]*")
+_LINES, _MOST_NEEDS = 12, 64
 
 
 class _Dist(msgspec.Struct):
@@ -140,20 +142,12 @@ class Packument:
             if isinstance(spec, str) and _SEMVER.fullmatch(spec)
         ]
 
-    def needs(self, held_back: Collection[str]) -> dict[str, dict[str, str]]:
-        """The dependencies of the last release in each recent line, and under "" those of `latest`."""
+    def needs(self, held_back: Collection[str]) -> dict[str, dict[str, str | None]]:
+        """What the last release in each recent line depends on, and under "" what `latest` does."""
         releases = (version for version in self._versions if "-" not in version and version not in held_back)
-        lines = list({release_line(version): version for version in releases}.items())[-_LINES:]
-        return {
-            line: {
-                name: spec
-                for group in ("dependencies", "optionalDependencies")
-                for name, spec in _own(manifest.get(group)).items()
-                if isinstance(spec, str) and ":" not in spec and "/" not in spec
-            }
-            for line, version in [*lines, ("", self.tags(held_back).get("latest", ""))]
-            for manifest in [_object(self._versions.get(version))]
-        }
+        lines = list({_line(version): version for version in releases}.items())[-_LINES:]
+        lines.append(("", self.tags(held_back).get("latest", "")))
+        return {line: _lines_needed(_object(self._versions.get(version))) for line, version in lines}
 
     def dates(self) -> Iterator[tuple[str, datetime | None]]:
         return ((version, parse_date(self._times.get(version))) for version in self._versions)
@@ -218,10 +212,22 @@ class Packument:
         return next(current, older[0][1] if older else tagged)
 
 
-def release_line(text: str) -> str:
+def _line(text: str) -> str:
     """A guess at the line of compatible releases that a version or a range names, such as `4` or `0.35`."""
     found = None if text.startswith(">") else _LINE.search(text.rpartition("||")[2])
     return found[0] if found else ""
+
+
+def _lines_needed(manifest: Mapping[str, Any]) -> dict[str, str | None]:
+    """The line of each dependency on the registry. None for an optional peer, which npm looks up and does not take."""
+    optional = {name for name, meta in _own(manifest.get("peerDependenciesMeta")).items() if _own(meta).get("optional")}
+    needs = (
+        (name, None if group == "peerDependencies" and name in optional else _line(spec))
+        for group in reversed(_DEPENDENCY_FIELDS)
+        for name, spec in _own(manifest.get(group)).items()
+        if isinstance(spec, str) and _RANGE.fullmatch(spec) and re.fullmatch(NPM_NAME, name)
+    )
+    return dict(islice(needs, _MOST_NEEDS))
 
 
 def _hidden(view: View, tags: Mapping[str, str]) -> set[str]:

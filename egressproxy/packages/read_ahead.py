@@ -9,24 +9,28 @@ npm asks for few pages at a time, and on two cores for one, so the gate's time o
 """
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from cachetools import TTLCache
 
 from egressproxy.fair import PARTY, Party, Slots
-from egressproxy.packages.filenames import NPM_NAME
 from egressproxy.packages.grammar import Kind
-from egressproxy.packages.npm import release_line
 from egressproxy.packages.request import PackageRequest
 
+type Prepare = Callable[[PackageRequest], Awaitable[object]]
+
 _RESOLVING = ("install", "update", "exec")
-_NAME = re.compile(NPM_NAME)
-_MOST_A_PAGE, _MOST_WAITING = 64, 512
+_MOST_WAITING = 512
 _REMEMBERED, _SECONDS = 20_000, 30
-_ASKED = "asked"
+
+
+@dataclass(slots=True)
+class _Expected:
+    line: str | None = ""
+    """The line of releases that the client is likely to take: "" for `latest`, and None for none."""
+    asked: bool = False
 
 
 def applies(request: PackageRequest) -> bool:
@@ -36,8 +40,7 @@ def applies(request: PackageRequest) -> bool:
 
 class ReadAhead:
     def __init__(self) -> None:
-        self._lines: TTLCache[tuple[Party, str], str] = TTLCache(_REMEMBERED, _SECONDS)
-        """The line of releases that a call is expected to want of each package, until it has asked for that."""
+        self._expected: TTLCache[tuple[Party, str], _Expected] = TTLCache(_REMEMBERED, _SECONDS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._slots = Slots(8)
 
@@ -46,42 +49,33 @@ class ReadAhead:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def line_of(self, name: str) -> str:
-        """The line of releases that the client, which asks for this page now, is expected to take from it."""
-        line = self._lines.get(key := (PARTY.get(), name), "")
-        self._lines[key] = _ASKED
-        return line
+    def asked_for(self, name: str) -> str | None:
+        """Notes that the client asks for this page now, and gives the line that it is likely to take from it."""
+        expected = self._expected.setdefault((PARTY.get(), name), _Expected())
+        expected.asked = True
+        return expected.line
 
-    def start(
-        self, request: PackageRequest, needs: Mapping[str, str], prepare: Callable[[PackageRequest], Awaitable[object]]
-    ) -> None:
-        """`needs` has a range for each name."""
+    def start(self, request: PackageRequest, needs: Mapping[str, str | None], prepare: Prepare) -> None:
         party = PARTY.get()
-        room = min(_MOST_A_PAGE, _MOST_WAITING - len(self._tasks))
-        names = [name for name in needs if (party, name) not in self._lines][: max(room, 0)]
-        for name in names:
-            if ahead := _request_for(request, name):
-                self._lines[party, name] = release_line(needs[name])
+        for name, line in needs.items():
+            is_new = (party, name) not in self._expected and len(self._tasks) < _MOST_WAITING
+            if is_new and (ahead := _request_for(request, name)):
+                expected = self._expected[party, name] = _Expected(line)
                 request.record.setdefault("read_ahead", []).append(name)
-                self._tasks.add(task := asyncio.create_task(self._read(party, name, ahead, prepare)))
+                self._tasks.add(task := asyncio.create_task(self._read(expected, ahead, prepare)))
                 task.add_done_callback(self._tasks.discard)
 
-    async def _read(
-        self, party: Party, name: str, ahead: PackageRequest, prepare: Callable[[PackageRequest], Awaitable[object]]
-    ) -> None:
-        async with self._slots.holding(party):
-            if self._lines.get((party, name), _ASKED) != _ASKED:
-                with suppress(Exception):
+    async def _read(self, expected: _Expected, ahead: PackageRequest, prepare: Prepare) -> None:
+        with suppress(Exception):
+            async with asyncio.timeout(_SECONDS), self._slots.holding(PARTY.get()):
+                if not expected.asked:
                     await prepare(ahead)
 
 
 def _request_for(request: PackageRequest, name: str) -> PackageRequest | None:
-    """As npm would make it. The name is a publisher's text."""
-    if not (_NAME.fullmatch(name) and request.route_to):
-        return None
-    root = request.route.base.split("/", 3)[3]
-    target = replace(request.target, path=f"/{root}{name.replace('/', '%2f')}")
-    route = request.route_to(target)
+    """As npm would make it. The name is a publisher's text, so it must still be that name once it is routed."""
+    target = replace(request.target, path=f"/{request.route.base.split('/', 3)[3]}{name.replace('/', '%2f')}")
+    route = request.route_to and request.route_to(target)
     if not (route and route.mirror is request.route.mirror and (route.ask.kind, route.ask.name) == (Kind.INDEX, name)):
         return None
     return replace(request, route=route, target=target, method="HEAD", record={}, route_to=None, is_ahead=True)

@@ -8,6 +8,7 @@ from egressproxy.policy.paths import readings
 from egressproxy.refusal import Refusal, Violation
 
 _MEDIA_TYPE = re.compile(r"application/(?:oblivious-)?dns[-+](?:message|json|udpwireformat)", re.IGNORECASE)
+_MAY_ASK = re.compile(r"%|(?:dns|ct|name)=")
 # After the id and flags: one question, and no answer or authority records.
 _QUERY_COUNTS = b"\0\1\0\0\0\0"
 
@@ -21,9 +22,9 @@ def is_dns_message(media_types: str) -> bool:
 
 
 def is_dns_query(path: str) -> bool:
-    if "?" not in path:
+    if not _MAY_ASK.search(query := path.partition("?")[2]):
         return False
-    parameters = parse_qsl(path.partition("?")[2])
+    parameters = parse_qsl(query)
     if any(name == "dns" and _is_wire_query(value) for name, value in parameters):
         return True
     if any(name == "ct" and is_dns_message(value) for name, value in parameters):

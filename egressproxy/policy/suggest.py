@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 from egressproxy.errors import EgressError, PolicyError
@@ -87,8 +87,7 @@ class RuleSpec:
         return rule.covers(target, method) and all(any(rules.on_path(target.host, p)) for p in readings(target.path))
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(NamedTuple):
     """What a request, a tunnel or a DNS question asks of the policy."""
 
     tool: str

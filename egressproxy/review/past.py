@@ -57,7 +57,7 @@ def rejudge(policy: Policy, record: Mapping[str, Any], checks: Checks | None = N
     verdict = judge(policy, attempt, resolved=Resolved(dns.get("answers", ()), dns.get("cnames", ())))
     if record["kind"] == "dns" and attempt.tool == AGENT_TOOL and verdict.by_rules:
         # An agent's process may look up what a tool that runs in it may reach.
-        for_tool = judge(policy, replace(attempt, tool=(record.get("notes") or {}).get("for_tool", FETCH_TOOL)))
+        for_tool = judge(policy, attempt._replace(tool=(record.get("notes") or {}).get("for_tool", FETCH_TOOL)))
         verdict = verdict if for_tool.by_rules else for_tool
     found = _found(policy, record, verdict)
     # The record's headers are redacted, so under the same policy its own word on the checks is the better one.

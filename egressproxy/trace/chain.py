@@ -9,6 +9,8 @@ import json
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+import msgspec
+
 from egressproxy.store.backend import Event
 from egressproxy.trace.record import FORMAT
 
@@ -36,5 +38,14 @@ def columns(body: dict[str, Any]) -> tuple[Any, ...]:
 
 def extend(head: Head, type_: str, ref: str, time: str, data: dict[str, Any]) -> Event:
     body = {"v": FORMAT, "writer": head.writer, "n": head.n + 1, "type": type_, "ref": ref, "time": time, "data": data}
-    text = _encode(body)
-    return Event._make((*columns(body), text, link(head.hash, sha256(text.encode()).digest())))
+    text = _ascii_json(body)
+    return Event._make((*columns(body), text.decode(), link(head.hash, sha256(text).digest())))
+
+
+def _ascii_json(body: dict[str, Any]) -> bytes:
+    """msgspec is five times as fast, but cannot escape the rest of Unicode."""
+    try:
+        text = msgspec.json.encode(body)
+    except (TypeError, ValueError, OverflowError):
+        text = b""
+    return text if text and text.isascii() else _encode(body).encode()

@@ -185,15 +185,18 @@ class Trace:
         for name, value in fields.items():
             if value is None:
                 continue
-            if name in _URLS:
+            if name in _SAFE or type(value) is int:
+                pass
+            elif name in _URLS:
                 value = shorten(redactor.url(value), _MAX_TEXT)
             elif name in _HEADERS:
                 pairs = redactor.headers(value[:_MAX_HEADERS])
                 value = [[key[:_MAX_HEADER], text[:_MAX_HEADER]] for key, text in pairs]
-            elif name not in _SAFE:
-                value = self._redacted(value)
-            if name in _NAMES and not value.isprintable():
-                value = storable(value)
+            else:
+                if type(value) is not str or value not in redactor.harmless:
+                    value = self._redacted(value)
+                if name in _NAMES and not value.isprintable():
+                    value = storable(value)
             clean[name] = value
         return clean
 
@@ -204,7 +207,9 @@ class Trace:
             return {self._redacted(key): self._redacted(item) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
             return [self._redacted(item) for item in value]
-        return shorten(self.redactor.text(value), _MAX_TEXT) if isinstance(value, str) else value
+        if value is None or isinstance(value, (int, float)):
+            return value
+        return shorten(self.redactor.text(str(value)), _MAX_TEXT)
 
     def _add(self, type_: str, ref: str, time: str, data: dict[str, Any]) -> "asyncio.Future[None]":
         since = self._committing_since

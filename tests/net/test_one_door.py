@@ -2,7 +2,6 @@
 
 import ast
 import asyncio
-from dataclasses import replace
 
 import pytest
 
@@ -57,7 +56,7 @@ def test_the_door_stays_shut_when_its_caller_ignores_a_refusal(make_proxy, origi
     async def force():
         door = Door(user.state)
         route = await door.route(load(user.policy), "a.test", origin.http_port)
-        await door.open(replace(route, refusal=None))
+        await door.open(route._replace(refusal=None))
 
     with pytest.raises(Refused) as caught:
         asyncio.run(force())

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -87,7 +88,7 @@ class Packages:
         """Whether the gate may answer for this host, so that a connection to it must be decrypted."""
         return any(place.holds(host, port) for mirror in self.mirrors for place in mirror.places)
 
-    @property
+    @cached_property
     def granted_hosts(self) -> frozenset[str]:
         """The mirrors' own hosts, which may have private addresses."""
         return frozenset(mirror.root.host for mirror in self.mirrors)
