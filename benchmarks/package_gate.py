@@ -1,6 +1,6 @@
 """What the package gate costs. Linux only. Exits 1 if a target is missed.
 
-python -m benchmarks.package_gate [ROUNDS] [--only install|ci|wheel] [--mirror verdaccio|memory]
+python -m benchmarks.package_gate [ROUNDS] [--only install|ci|wheel] [--mirror verdaccio|memory] [--round-trip MS]
 
 install  `npm install` of real packages with no lockfile over HTTPS, from Verdaccio or from a mirror that answers
          from memory at once
@@ -25,6 +25,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from benchmarks.rig import real_registry
+from benchmarks.rig.distance import at_a_distance
 from egressproxy.calls.variables import child_environment
 from egressproxy.packages.filenames import tarball_name
 from tests.differential.repositories import NpmRepository
@@ -182,7 +183,7 @@ def from_memory(folder):
     with Mirror("npm.test", ORIGIN_CA.context_for(_MIRROR_NAMES)) as mirror:
         repository = NpmRepository(mirror, "/")
         repository.max_age = 0
-        yield repository.url, real_registry.fill(repository)
+        yield mirror.port, real_registry.fill(repository)
 
 
 @contextmanager
@@ -190,12 +191,16 @@ def from_verdaccio(folder):
     registry = Verdaccio(folder / "verdaccio", tls=ORIGIN_CA.issue(_MIRROR_NAMES))
     filled = real_registry.fill(registry)
     with registry:
-        yield registry.ready().url("npm.test"), filled
+        yield registry.ready().port, filled
 
 
-def npm_install(folder, rounds, mirror):
+def npm_install(folder, rounds, mirror, round_trip):
     serving = {"memory": from_memory, "verdaccio": from_verdaccio}[mirror]
-    with serving(folder) as (url, (documents, size)), running_site(folder, npm=url) as site:
+    with (
+        serving(folder) as (own_port, (documents, size)),
+        at_a_distance(own_port, round_trip / 1000) as port,
+        running_site(folder, npm=(url := f"https://npm.test:{port}/")) as site,
+    ):
         installs, runs = NpmInstall(site, url, folder), defaultdict(list)
         # The mirror renders and compresses each document when it is first asked for it.
         for gated in (False, True):
@@ -211,7 +216,7 @@ def npm_install(folder, rounds, mirror):
             runs["cold", "gate, its own cache warm"].append(installs.measure(gated=True))
 
     print(f"npm install of {installs.packages} packages with no lockfile, median of {rounds} interleaved rounds")
-    print(f"  {documents} documents of {size / 1e6:.0f} MB, from {mirror}; target {INSTALL_TARGET}x")
+    print(f"  {documents} documents of {size / 1e6:.0f} MB, from {mirror} {round_trip:g} ms away; target {INSTALL_TARGET}x")
     print(f"  {'npm cache':32}elapsed  ratio  npm CPU  proxy CPU  requests  to client  `run` adds")
     met = True
     for (cache, way), measured in sorted(runs.items()):
@@ -242,11 +247,12 @@ def main():
     parser.add_argument("rounds", nargs="?", type=int, default=5)
     parser.add_argument("--only", choices=("install", "ci", "wheel"))
     parser.add_argument("--mirror", choices=("verdaccio", "memory"), default="verdaccio")
+    parser.add_argument("--round-trip", type=float, default=0, metavar="MS", help="to the mirror, for `install`")
     options, met = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if options.only in (None, "install"):
-            met.append(npm_install(folder / "install", options.rounds, options.mirror))
+            met.append(npm_install(folder / "install", options.rounds, options.mirror, options.round_trip))
         if options.only != "install":
             with (
                 Verdaccio(folder / "npm") as npm,

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from egressproxy.addons.chain import Chain
 from egressproxy.calls.identity import SandboxInfo
+from egressproxy.engine import handshake
 from egressproxy.engine.connection import Connection
 from egressproxy.exchange.message import error_reply
 from egressproxy.fair import Party, Slots, turns
@@ -26,7 +27,6 @@ _SEARCH_EVERY = 0.05
 _LARGEST_BATCH = 64
 _NAMING_SECONDS = 1.0
 _STARTS_WITH_A_HEAD = re.compile(rb"[\r\nA-Za-z]")
-_LOGIN = re.compile(rb"(?i)\nproxy-authorization:[ \t]*([^\r\n]*)")
 _QUIET_SECONDS = 0.5
 """In a drain, a connection that has carried nothing for this long is not about to."""
 
@@ -75,6 +75,7 @@ class Acceptor:
     def accept(self, sock: socket.socket, sandbox: SandboxInfo = _NO_SANDBOX) -> None:
         """Take over a connected socket."""
         sock.setblocking(False)
+        turns().make_way()
         if len(self._open) - self._reserve.taken < self._limit or self._evict():
             self._serve(sock, sandbox)
             return
@@ -184,5 +185,4 @@ async def _party(sock: socket.socket, sandbox: SandboxInfo) -> Party:
         return sandbox.tool, sandbox.session, sandbox.call_id
     async with asyncio.timeout(_NAMING_SECONDS):
         first = await peek(sock, lambda data: END_OF_HEAD.search(data) or not _STARTS_WITH_A_HEAD.match(data))
-    login = _LOGIN.search(END_OF_HEAD.split(first, 1)[0])
-    return login[1] if login else str(sock.getpeername()[0])
+    return handshake.claimed_party(first) or str(sock.getpeername()[0])

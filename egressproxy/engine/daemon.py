@@ -8,6 +8,7 @@ import resource
 import signal
 import socket
 import ssl
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
@@ -273,6 +274,8 @@ def run(config: Config, ready: Callable[[Daemon], None]) -> None:
             # What is loaded by now lives for good, so collections need not walk it.
             gc.freeze()
             gc.set_threshold(5000)
+            # After each system call the loop waits this long for a thread that parses, and a request makes dozens.
+            sys.setswitchinterval(0.001)
             ready(daemon)
             await daemon.stopping.wait()
 

@@ -16,13 +16,16 @@ from egressproxy.calls.browsers import sent_by_browser
 from egressproxy.errors import StoreError
 from egressproxy.exchange.exchange import Exchange
 from egressproxy.exchange.message import error_reply
-from egressproxy.net.sockets import linger, peek, read_head
+from egressproxy.fair import turns
+from egressproxy.net.sockets import END_OF_HEAD, linger, peek, read_head
 from egressproxy.policy.names import Target, join_authority
 from egressproxy.refusal import Refusal, Refused, Violation
 
 _CONNECT = b"CONNECT "
 _REQUEST_LINE = re.compile(r"CONNECT ([!-~]+) HTTP/1\.[01]\r?\n")
 _CREDENTIAL = re.compile(r"^proxy-authorization:[ \t]*(.*?)[ \t\r]*$", re.IGNORECASE | re.MULTILINE)
+_LOGIN = re.compile(rb"(?i)\nproxy-authorization:[ \t]*([^\r\n]*)")
+_SETTING_UP = 0.0005
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 _SOCKS5 = 5
@@ -53,6 +56,8 @@ class Opening(NamedTuple):
 async def read(sock: socket.socket) -> Opening | None:
     """None if the client begins with an ordinary request, which is left unread. Raises EOFError for nonsense."""
     first = await peek(sock, lambda data: not _CONNECT.startswith(data[:8]) or len(data) >= 8)
+    # Or a burst of one call's connections would all be set up before the next caller's.
+    await turns().take(claimed_party(first), _SETTING_UP)
     if first[0] == _SOCKS5:
         return await _read_socks(sock)
     if not first.startswith(_CONNECT):
@@ -62,6 +67,12 @@ async def read(sock: socket.socket) -> Opening | None:
         await _hang_up(sock, error_reply(400, "this is not `CONNECT host:port HTTP/1.1`").closing())
     credential = _CREDENTIAL.search(head)
     return Opening(line[1], credential[1] or None if credential else None, browser=sent_by_browser(head))
+
+
+def claimed_party(first: bytes) -> bytes | None:
+    """The login in a connection's first bytes, which is not checked yet."""
+    login = _LOGIN.search(END_OF_HEAD.split(first, 1)[0])
+    return login[1] if login else None
 
 
 def established(ex: Exchange) -> bytes:

@@ -30,8 +30,8 @@ PARTY: ContextVar[Party] = ContextVar("party", default=None)
 PASS = 0.004
 """The seconds of work that one pass of the event loop gives out."""
 SLICE = 0.002
-_SHORT_PASS, _SHORT_FOR = 0.001, 0.1
-"""A request needs dozens of passes, so they are kept short for a while after a quiet party has met a queue."""
+_SHORT_PASS, _SHORT_FOR = 0.00025, 0.1
+"""A request needs dozens of passes, so they are kept short while another party needs the loop beside a greedy one."""
 _REMEMBERED = 4096
 
 
@@ -42,7 +42,9 @@ class Turns:
         self._loop = loop
         self._left = PASS
         self._passing = False
-        self._now = self._short_until = 0.0
+        self._now = self._short_until = self._greedy_until = 0.0
+        self._greedy: Party = None
+        """The latest party that had more work waiting than one pass gives out."""
         self._clocks: dict[Party, float] = {}
         self._queue: list[tuple[float, int, float, asyncio.Future[None]]] = []
         self._arrivals = itertools.count()
@@ -56,15 +58,24 @@ class Turns:
         """Whether work may start at once, as it may unless the proxy is busy."""
         return self._left > 0 and not self._queue
 
+    def make_way(self) -> None:
+        """For one who may not be the greedy party."""
+        if (now := self._loop.time()) < self._greedy_until:
+            self._short_until = now + _SHORT_FOR
+        else:
+            self._greedy_until = 0.0
+
     async def take(self, party: Party, seconds: float) -> None:
         """Wait until the party may do work that takes about this long."""
+        if self._greedy_until and party != self._greedy:
+            self.make_way()
         if self.free:
             self._spend(seconds)
             return
-        if self._queue and self._clocks.get(party, 0.0) <= self._now:
-            self._short_until = self._loop.time() + _SHORT_FOR
-        turn = self._loop.create_future()
-        heapq.heappush(self._queue, (self._charge(party, seconds), next(self._arrivals), seconds, turn))
+        turn, start = self._loop.create_future(), self._charge(party, seconds)
+        if start - self._now > PASS:
+            self._greedy, self._greedy_until = party, self._loop.time() + _SHORT_FOR
+        heapq.heappush(self._queue, (start, next(self._arrivals), seconds, turn))
         await turn
 
     def advance(self, party: Party, work: Work[object], paid: float = 0.0) -> bool:

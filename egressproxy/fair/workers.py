@@ -6,17 +6,21 @@ ended when a hostile file keeps a parser busy or crashes it.
 
 import asyncio
 import importlib
+import os
 import pickle
+import signal
 import struct
 import sys
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
-from egressproxy.fair import PARTY, Slots
+from egressproxy.fair import PARTY, Party, Slots
 
 _LENGTH = struct.Struct("!I")
 # Most work ends far sooner than a process starts, so a busy one is given this long to come free.
 _PATIENCE = 0.05
+_LONG_AFTER, _SLICE = 0.25, 0.1
 
 
 class WorkerFailed(Exception):
@@ -28,10 +32,11 @@ class Workers:
 
     def __init__(self, module: str, *, most: int, kept: int) -> None:
         self._module, self._kept = module, kept
-        self._slots = Slots(most)
+        self._slots, self._cores = Slots(most), Slots(max(2, os.cpu_count() or 2))
         self._idle: list[asyncio.subprocess.Process] = []
         self._busy = 0
-        self._choosing, self._freed = asyncio.Lock(), asyncio.Event()
+        self._choosing: WeakValueDictionary[Party, asyncio.Lock] = WeakValueDictionary()
+        self._freed = asyncio.Event()
 
     async def call(self, function: str, *args: object, deadline: float | None) -> Any:
         """`function` is `module:name`, so that the daemon itself never imports the parsers."""
@@ -47,11 +52,12 @@ class Workers:
         return result
 
     async def _process(self) -> asyncio.subprocess.Process:
-        async with self._choosing:
-            if self._busy and not self._idle:
-                self._freed.clear()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._freed.wait(), _PATIENCE)
+        async with self._choosing.setdefault(PARTY.get(), asyncio.Lock()):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    while self._busy and not self._idle:
+                        self._freed.clear()
+                        await self._freed.wait()
             self._idle = [process for process in self._idle if process.returncode is None]
             return self._idle.pop() if self._idle else await _start(self._module)
 
@@ -59,6 +65,7 @@ class Workers:
         process = await self._process()
         assert process.stdin and process.stdout
         self._busy += 1
+        pacing = asyncio.create_task(self._pace(process))
         try:
             process.stdin.write(_LENGTH.pack(len(message)) + message)
             (length,) = _LENGTH.unpack(await process.stdout.readexactly(_LENGTH.size))
@@ -67,6 +74,8 @@ class Workers:
             await _end(process)
             raise
         finally:
+            pacing.cancel()
+            _signal(process, signal.SIGCONT)
             self._busy -= 1
             self._freed.set()
         self._idle.append(process)
@@ -74,22 +83,41 @@ class Workers:
             await _end(self._idle.pop(0))
         return answer
 
+    async def _pace(self, process: asyncio.subprocess.Process) -> None:
+        """The system shares its cores by process, so a party's long jobs take turns on half of them."""
+        await asyncio.sleep(_LONG_AFTER)
+        party = PARTY.get()
+        while True:
+            if not self._cores.try_take(party):
+                _signal(process, signal.SIGSTOP)
+                await self._cores.take(party)
+                _signal(process, signal.SIGCONT)
+            try:
+                await asyncio.sleep(_SLICE)
+            finally:
+                self._cores.give(party)
+
     async def close(self) -> None:
         while self._idle:
             await _end(self._idle.pop())
 
 
 async def _start(module: str) -> asyncio.subprocess.Process:
-    # -P keeps the working directory, which may be the agent's workspace, off the import path.
+    # -P keeps the working directory, which may be the agent's workspace, off the import path. In a group of its own a
+    # process gets no Ctrl-C, and the system ends it if it is paused when the proxy dies.
     pipe = asyncio.subprocess.PIPE
     return await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", module, stdin=pipe, stdout=pipe, start_new_session=True
+        sys.executable, "-P", "-m", module, stdin=pipe, stdout=pipe, preexec_fn=os.setpgrp
     )
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
+def _signal(process: asyncio.subprocess.Process, number: int) -> None:
     with suppress(ProcessLookupError):
-        process.kill()
+        process.send_signal(number)
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    _signal(process, signal.SIGKILL)
     await process.wait()
 
 

@@ -49,7 +49,8 @@ class Downloads:
     def __init__(self, cache: Cache, upstream: Upstream) -> None:
         self._cache, self._upstream = cache, upstream
         self._scans: Flights[Scan] = Flights()
-        self._threads = Slots(6)
+        # Each thread makes the loop wait for the interpreter, so a call has one at a time.
+        self._threads = Slots(2)
         # In a thread, a large archive would keep the interpreter from the proxy's traffic.
         self._workers = Workers(worker.__name__, most=6, kept=1)
 
