@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mitmproxy import addonmanager, ctx, options
 from mitmproxy.http import HTTPFlow
 
 from egressproxy.exchange import site_checks
@@ -202,7 +201,11 @@ def _with_its_addons(addon: object) -> Iterator[object]:
 
 
 def load_addons(policy: Policy) -> Iterator[SiteAddon]:
-    if policy.addons and not hasattr(ctx, "options"):
+    if not policy.addons:
+        return
+    from mitmproxy import addonmanager, ctx, options  # Slow to load.
+
+    if not hasattr(ctx, "options"):
         # A stock mitmproxy sets up these three for its addons.
         vars(ctx).update(options=options.Options(), log=logging.getLogger("addons"))
         logging.getLogger().setLevel(logging.INFO)

@@ -3,18 +3,21 @@ import shlex
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from egressproxy.calls.variables import child_environment
 from egressproxy.cli.options import Settings, common_options, label_option, policy_key_option, require_operator
-from egressproxy.cli.outcome import print_outcome
-from egressproxy.cli.review import print_refusals
 from egressproxy.text import timestamp
-from egressproxy.trace.reader import Filter
-from egressproxy.workflows.command import run_command
 from egressproxy.workflows.daemon import attach
+
+if TYPE_CHECKING:
+    from egressproxy.trace.reader import Filter
+
+_NEEDED_LATER = (
+    *("egressproxy.calls.variables", "egressproxy.workflows.command"),
+    *("egressproxy.cli.review", "egressproxy.workflows.refused_install.attempt"),
+)
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -49,9 +52,12 @@ def command(
             sandbox.require()
         state, started = settings.state, timestamp()
         with (
-            attach(state, settings.named_policy, policy_key, settings.shared) as client,
+            attach(state, settings.named_policy, policy_key, settings.shared, needs=_NEEDED_LATER) as client,
             client.call(tool, call_id, session, summary=shlex.join(argv), cwd=_cwd(), labels=labels or None) as call,
         ):
+            from egressproxy.calls.variables import child_environment
+            from egressproxy.workflows.command import run_command
+
             status = client.status()
             if stale := status["policy_error"]:
                 click.echo(
@@ -60,8 +66,12 @@ def command(
             env = child_environment(os.environ, call.env, call.call_id)
             code = sandbox.run_call(client, state, argv, env, call) if isolate else run_command(argv, env)
         if settings.shared:
+            from egressproxy.cli.outcome import print_outcome
+
             print_outcome(client, call.session or "", started, call.call_id)
             sys.exit(code)
+        from egressproxy.trace.reader import Filter
+
         records = partial(Filter, call_id=call.call_id, session=call.session, since=started)
         if "npm_config_script_shell" in call.env:
             from egressproxy.cli.log.packages import print_skipped
@@ -78,8 +88,9 @@ def _cwd() -> str | None:
         return None
 
 
-def _settled(settings: Settings, status: dict[str, Any], refusals: Filter, *, failed: bool) -> bool:
+def _settled(settings: Settings, status: dict[str, Any], refusals: "Filter", *, failed: bool) -> bool:
     """Reports what was refused, and says whether the operator has approved it and asked for another try."""
+    from egressproxy.cli.review import print_refusals
     from egressproxy.workflows.refused_install.attempt import hindered
 
     if attempt := hindered(settings.state, refusals, failed=failed):

@@ -10,14 +10,18 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING
 
 from egressproxy.addons.chain import Chain
 from egressproxy.calls.identity import SandboxInfo
 from egressproxy.engine import handshake
-from egressproxy.engine.connection import Connection
 from egressproxy.exchange.message import error_reply
 from egressproxy.fair import Party, Slots, turns
 from egressproxy.net.sockets import END_OF_HEAD, keep_alive, peek
+
+if TYPE_CHECKING:
+    from egressproxy.engine.connection import Connection
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +33,14 @@ _NAMING_SECONDS = 1.0
 _STARTS_WITH_A_HEAD = re.compile(rb"[\r\nA-Za-z]")
 _QUIET_SECONDS = 0.5
 """In a drain, a connection that has carried nothing for this long is not about to."""
+
+
+@cache
+def connection_class() -> "type[Connection]":
+    """mitmproxy's protocols take a sixth of a private proxy's start, and its command may make no connection."""
+    from egressproxy.engine.connection import Connection
+
+    return Connection
 
 
 class Acceptor:
@@ -111,7 +123,7 @@ class Acceptor:
     def _serve(self, sock: socket.socket, sandbox: SandboxInfo) -> asyncio.Task[None] | None:
         keep_alive(sock)
         try:
-            connection = Connection(sock, sandbox, self._chain)
+            connection = connection_class()(sock, sandbox, self._chain)
         except OSError:
             sock.close()
             return None

@@ -28,7 +28,7 @@ from egressproxy.control.metrics import Metrics
 from egressproxy.control.other_users import UsersApi
 from egressproxy.control.remote import Certificate, Tokens
 from egressproxy.engine import logs
-from egressproxy.engine.acceptor import Acceptor
+from egressproxy.engine.acceptor import Acceptor, connection_class
 from egressproxy.engine.capture import capturing, terms_route
 from egressproxy.engine.config import Address, Config
 from egressproxy.engine.policies import Policies, load_verified
@@ -119,6 +119,8 @@ class Daemon:
             await component.running()
             stack.push_async_callback(component.done)
         trace.listen(self._refusals)
+        if not services.is_private:
+            connection_class()
         self.acceptor = Acceptor(self.chain, _room_for_connections())
         group = config.group or trace.head.writer
         self._metrics = Metrics(services, lambda: self.acceptor.connections, group, config.worker)

@@ -15,7 +15,7 @@ from egressproxy.errors import EgressError, StoreError
 from egressproxy.exchange.services import Services
 from egressproxy.net import bases
 from egressproxy.net.authority import Authority
-from egressproxy.net.trust import client_context, system_roots
+from egressproxy.net.trust import client_context, require_loadable, system_roots
 from egressproxy.policy import places, presets
 from egressproxy.policy.base import BaseMissing, Origin
 from egressproxy.policy.bundle import Bundle, Kept
@@ -243,7 +243,9 @@ class Policies:
     def _prepare(self, policy: Policy, current: Policy | None) -> _Ready:
         services = self._services
         # Loading the roots takes a tenth of a private proxy's start, and its command may make no request.
-        if policy.tls.upstream_ca or services.control_socket == services.state.control_socket:
+        if services.is_private:
+            require_loadable(policy.tls.upstream_ca)
+        else:
             client_context(policy.tls.upstream_ca, False)
         for component in services.components:
             component.accept_policy(policy)

@@ -9,6 +9,7 @@ import logging
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,11 +53,12 @@ class Child:
 
     def stop(self, patience: float = 10) -> None:
         self.release()
-        try:
-            self.process.wait(patience)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        # A wait with a timeout polls, which would keep a command's user waiting for up to 50 ms more.
+        deadline = threading.Timer(patience, self.process.kill)
+        deadline.daemon = True
+        deadline.start()
+        self.process.wait()
+        deadline.cancel()
 
 
 class Workers:

@@ -50,6 +50,11 @@ class Services:
         self.fetcher = Fetcher(self.door, lambda: self.policy)
         self.approvals = Approvals(self.shared, [self.policy_key] if self.policy_key else [])
 
+    @property
+    def is_private(self) -> bool:
+        """Whether it serves one command, which waits for it to start."""
+        return self.control_socket != self.state.control_socket
+
     def component[T](self, kind: type[T]) -> T:
         return next(component for component in self.components if isinstance(component, kind))
 

@@ -98,8 +98,17 @@ def new_client_context(extra_roots: str, http2: bool) -> ssl.SSLContext:
     # A company may hand out its issuing CA rather than its root.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
+    _load(context, system_roots() + extra_roots)
+    return context
+
+
+def require_loadable(extra_roots: str) -> None:
+    if extra_roots:
+        _load(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), extra_roots)
+
+
+def _load(context: ssl.SSLContext, roots: str) -> None:
     try:
-        context.load_verify_locations(cadata=system_roots() + extra_roots)
+        context.load_verify_locations(cadata=roots)
     except (ssl.SSLError, ValueError) as error:
         raise EgressError(f"Cannot load tls.upstream_ca with the system's roots: {error}. Check that file.") from None
-    return context

@@ -1,8 +1,9 @@
 """Finding the running proxy, or starting a private one for the length of a command."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,13 @@ def running(state: State, policy: Path | None, policy_key: Path | None = None, s
 
 
 @contextmanager
-def attach(state: State, policy: Path | None, policy_key: Path | None = None, shared: bool = False) -> Iterator[Client]:
-    """A client of the running proxy, or of a private one on a free port that writes to the same trace."""
+def attach(
+    state: State, policy: Path | None, policy_key: Path | None = None, shared: bool = False, *, needs: Iterable[str] = ()
+) -> Iterator[Client]:
+    """A client of the running proxy, or of a private one on a free port that writes to the same trace.
+
+    `needs` names modules that the caller will import, which can be loaded while a private proxy starts.
+    """
     if client := running(state, policy, policy_key, shared):
         if shared:
             client.request("PUT", "/v1/wrapper")
@@ -74,6 +80,8 @@ def attach(state: State, policy: Path | None, policy_key: Path | None = None, sh
         Config(str(state.root), str(policy or default_policy()), str(socket_path), state.store, key, quiet=True)
     )
     try:
+        for module in needs:
+            import_module(module)
         child.wait_until_ready()
         yield Client(socket_path=socket_path)
     finally:
