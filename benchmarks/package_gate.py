@@ -1,6 +1,6 @@
 """What the package gate costs. Linux only. Exits 1 if a target is missed.
 
-python -m benchmarks.package_gate [ROUNDS] [--only install|ci|wheel] [--mirror verdaccio|memory] [--round-trip MS]
+python -m benchmarks.package_gate [ROUNDS] [--only install|ci|wheel] [--mirror verdaccio|memory] [--round-trip MS...]
 
 install  `npm install` of real packages with no lockfile over HTTPS, from Verdaccio or from a mirror that answers
          from memory at once
@@ -216,7 +216,7 @@ def npm_install(folder, rounds, mirror, round_trip):
             runs["cold", "gate, its own cache warm"].append(installs.measure(gated=True))
 
     print(f"npm install of {installs.packages} packages with no lockfile, median of {rounds} interleaved rounds")
-    print(f"  {documents} documents of {size / 1e6:.0f} MB, from {mirror} {round_trip:g} ms away; target {INSTALL_TARGET}x")
+    print(f"  {documents} documents of {size / 1e6:.0f} MB, from {mirror} at a round trip of {round_trip:g} ms")
     print(f"  {'npm cache':32}elapsed  ratio  npm CPU  proxy CPU  requests  to client  `run` adds")
     met = True
     for (cache, way), measured in sorted(runs.items()):
@@ -227,6 +227,8 @@ def npm_install(folder, rounds, mirror, round_trip):
             f"  {f'{cache}, {way}':32}{usual.seconds:5.2f} s  {ratio:4.2f}x  {usual.npm_cpu:5.2f} s"
             f"  {usual.proxy_cpu:7.2f} s  {usual.requests:8.0f}"
             f"  {usual.to_client / 1e6:6.1f} MB  {usual.run_seconds:8.2f} s"
+            + f"  target {INSTALL_TARGET}x: missed"
+            * (ratio > INSTALL_TARGET)
         )
         met &= ratio <= INSTALL_TARGET
     return met
@@ -247,12 +249,13 @@ def main():
     parser.add_argument("rounds", nargs="?", type=int, default=5)
     parser.add_argument("--only", choices=("install", "ci", "wheel"))
     parser.add_argument("--mirror", choices=("verdaccio", "memory"), default="verdaccio")
-    parser.add_argument("--round-trip", type=float, default=0, metavar="MS", help="to the mirror, for `install`")
+    parser.add_argument("--round-trip", type=float, nargs="+", default=[10, 0], metavar="MS", help="to npm's mirror")
     options, met = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if options.only in (None, "install"):
-            met.append(npm_install(folder / "install", options.rounds, options.mirror, options.round_trip))
+            for delay in options.round_trip:
+                met.append(npm_install(folder / f"install-{delay}", options.rounds, options.mirror, delay))
         if options.only != "install":
             with (
                 Verdaccio(folder / "npm") as npm,

@@ -26,6 +26,4 @@ async def worth_asking(services: Services, ex: Exchange) -> bool:
         return "tools" in (services.shared.get(windows.SPACE, sandbox.session or "") or ())
     if ex.policy.enforces(judge(ex.policy, Attempt.to_host(DEFAULT_TOOL, ex.target.host, ex.target.port)).by_rules):
         return True
-    calls = services.calls
-    owners = {one["owner"][1] for _, one in calls.open_calls() if one["owner"] and calls.opened_here(one)}
-    return await asyncio.to_thread(browsers.driven_for_a_call, ex.client.address, owners)
+    return await asyncio.to_thread(browsers.driven_for_a_call, ex.client.address, services.calls.owners_here())

@@ -47,7 +47,6 @@ class Budgets(Component):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._meters: dict[Exchange, _Meter] = {}
-        self._patrol: asyncio.Task[None] | None = None
 
     async def running(self) -> None:
         shared = self.services.shared
@@ -56,13 +55,12 @@ class Budgets(Component):
             shared.watch(space, self._end_the_stopped)
         shared.watch(registry.SPACE, self._call_changed)
         self.services.trace.listen(self._recorded)
-        self._patrol = asyncio.create_task(self._keep_patrolling())
+        self.until_done(self._keep_patrolling())
 
     async def done(self) -> None:
-        if self._patrol:
-            self._patrol.cancel()
-            await self.settled()
-            await self._ledger.counters.close()
+        await super().done()
+        await self.settled()
+        await self._ledger.counters.close()
 
     async def check_session(self, flow: HTTPFlow) -> None:
         """Refuses a session or call that was revoked or quarantined, or is out of time or of retries."""

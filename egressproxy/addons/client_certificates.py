@@ -52,7 +52,6 @@ class ClientCertificates(Component):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._held: weakref.WeakKeyDictionary[Policy, _Held] = weakref.WeakKeyDictionary()
-        self._rereading: asyncio.Task[None] | None = None
 
     def accept_policy(self, policy: Policy) -> None:
         if policy.tls.client_certificates:
@@ -61,11 +60,7 @@ class ClientCertificates(Component):
                 raise EgressError("\n".join(held.problems.values()))
 
     async def running(self) -> None:
-        self._rereading = asyncio.create_task(self._reread())
-
-    async def done(self) -> None:
-        if self._rereading:
-            self._rereading.cancel()
+        self.until_done(self._reread())
 
     async def _reread(self) -> None:
         while True:

@@ -74,7 +74,6 @@ class Secrets(Component):
         self._vault: Vault | None = None
         self._issued = issued.Issued(services.state.root / "issued-tokens")
         self._sockets: dict[Exchange, _Inspection] = {}
-        self._rereading: asyncio.Task[None] | None = None
 
     def accept_policy(self, policy: Policy) -> None:
         vault_for(policy).require_all()
@@ -88,11 +87,7 @@ class Secrets(Component):
         self.services.trace.redactor = vault.redactor
 
     async def running(self) -> None:
-        self._rereading = asyncio.create_task(self._reread())
-
-    async def done(self) -> None:
-        if self._rereading:
-            self._rereading.cancel()
+        self.until_done(self._reread())
 
     async def _reread(self) -> None:
         while vault := self._vault:

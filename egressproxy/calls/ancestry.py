@@ -45,11 +45,28 @@ def peer_pid(link: socket.socket | None) -> int | None:
     if link is None or link.family != socket.AF_UNIX:
         return None
     if hasattr(socket, "SO_PEERCRED"):
-        return int(struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]) or None
+        return _peer(link)[0] or None
     if sys.platform == "darwin":
         with suppress(OSError):  # It has no answer once the peer has closed.
             return link.getsockopt(_SOL_LOCAL, _LOCAL_PEERPID) or None
     return None
+
+
+def peer_uid(link: socket.socket | None) -> int | None:
+    """The kernel's word for the account at the other end of a unix socket."""
+    if link is None or link.family != socket.AF_UNIX:
+        return None
+    if hasattr(socket, "SO_PEERCRED"):
+        return _peer(link)[1]
+    if sys.platform == "darwin":
+        # LOCAL_PEERCRED gives a `struct xucred`, which starts with its version and the uid.
+        return int(struct.unpack_from("II", link.getsockopt(_SOL_LOCAL, 1, 76))[1])
+    return None
+
+
+def _peer(link: socket.socket) -> tuple[int, ...]:
+    """Its process, account and group, on Linux."""
+    return struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
 def fingerprint(pid: int) -> str | None:

@@ -148,6 +148,15 @@ class Calls:
             if node == self._node and (started is None or fingerprint(pid) != started):
                 await self.close(*(key for key, _ in self._shared.group(SPACE, _open_owner, owner)))
 
+    def owners_here(self) -> set[int]:
+        """The processes on this machine that hold open calls."""
+        owners = (owner for owner in self._shared.groups(SPACE, _open_owner) if isinstance(owner, tuple))
+        return {
+            owner[1]
+            for owner in owners
+            if owner[0] == self._node and any(_is_open(one) for _, one in self._shared.group(SPACE, _open_owner, owner))
+        }
+
     def opened_here(self, entry: dict[str, Any]) -> bool:
         return entry.get("node") == self._node
 

@@ -5,9 +5,6 @@ Each socket says who its client is, as an `Opener`. What that client may do foll
 
 import asyncio
 import os
-import socket
-import struct
-import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -18,7 +15,7 @@ from typing import Any
 from aiohttp import web
 from cachetools import TTLCache, cached
 
-from egressproxy.calls.ancestry import fingerprint, inside_call, peer_pid
+from egressproxy.calls.ancestry import fingerprint, inside_call, peer_pid, peer_uid
 from egressproxy.calls.own_settings import with_fallbacks
 from egressproxy.errors import EgressError
 from egressproxy.exchange.services import Services
@@ -206,18 +203,6 @@ def local_opener(services: Services, request: web.Request) -> Opener:
     uid = peer_uid(request.get_extra_info("socket"))
     who = Who.account(os.geteuid() if uid is None else uid, services.trace.own.labels)
     return Opener(f"account {who.user}", who)
-
-
-def peer_uid(link: socket.socket | None) -> int | None:
-    """The kernel's word for the account at the other end of a unix socket."""
-    if link is None or link.family != socket.AF_UNIX:
-        return None
-    if hasattr(socket, "SO_PEERCRED"):
-        return int(struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1])
-    if sys.platform == "darwin":
-        # LOCAL_PEERCRED gives a `struct xucred`, which starts with its version and the uid.
-        return int(struct.unpack_from("II", link.getsockopt(0, 1, 76))[1])
-    return None
 
 
 def _refusal(record: Record) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from aiohttp.typedefs import Handler, Middleware
 from cachetools import LRUCache
 
 from egressproxy.calls import accounts
-from egressproxy.calls.ancestry import ancestors, fingerprint, peer_pid
+from egressproxy.calls.ancestry import ancestors, fingerprint, peer_pid, peer_uid
 from egressproxy.calls.registry import OpenCall
 from egressproxy.control import calls, server
 from egressproxy.control.calls import Forbidden, Opener
@@ -38,7 +38,7 @@ _LISTED = 8
 
 
 def uid_of(request: web.Request) -> int:
-    if (uid := calls.peer_uid(request.get_extra_info("socket"))) is None:
+    if (uid := peer_uid(request.get_extra_info("socket"))) is None:
         raise Forbidden("This system does not say which account is at the other end of a socket.")
     return uid
 
@@ -46,7 +46,7 @@ def uid_of(request: web.Request) -> int:
 def only_account(uid: int) -> Middleware:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if calls.peer_uid(request.get_extra_info("socket")) != uid:
+        if peer_uid(request.get_extra_info("socket")) != uid:
             return web.json_response({"error": "This socket is another user's."}, status=403)
         return await handler(request)
 

@@ -14,9 +14,9 @@ from dataclasses import asdict, replace
 from aiohttp import web
 
 from egressproxy.calls import accounts
+from egressproxy.calls.ancestry import peer_uid
 from egressproxy.calls.identity import SandboxInfo
 from egressproxy.calls.registry import MAX_NAME
-from egressproxy.control.calls import peer_uid
 from egressproxy.control.other_users import INVALID_POLICY
 from egressproxy.engine.acceptor import Acceptor
 from egressproxy.engine.capture_dns import NameServer, accept, readable, sandbox_caller

@@ -80,6 +80,7 @@ class Component:
     def __init__(self, services: Services) -> None:
         self.services = services
         self._tasks: set[asyncio.Task[object]] = set()
+        self._endless: list[asyncio.Task[object]] = []
 
     def accept_policy(self, policy: Policy) -> None:
         """Raise EgressError to turn a policy down before it applies. It runs in a thread, also before `running`."""
@@ -91,7 +92,8 @@ class Component:
         pass
 
     async def done(self) -> None:
-        pass
+        for task in self._endless:
+            task.cancel()
 
     def variables(self, tool: str) -> dict[str, str]:
         """What this adds to the environment of a call."""
@@ -100,6 +102,11 @@ class Component:
     def spawn(self, work: Coroutine[None, None, object]) -> None:
         """Start work that no request waits for."""
         self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._ended)
+
+    def until_done(self, work: Coroutine[None, None, object]) -> None:
+        """Start work that goes on for as long as the proxy runs."""
+        self._endless.append(task := asyncio.create_task(work))
         task.add_done_callback(self._ended)
 
     async def settled(self) -> None:

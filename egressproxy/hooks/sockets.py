@@ -9,8 +9,7 @@ from pathlib import Path
 
 from egressproxy.agents import payloads, wire
 from egressproxy.agents.model import HookEvent, Phase
-from egressproxy.calls.ancestry import peer_pid
-from egressproxy.control.calls import peer_uid
+from egressproxy.calls.ancestry import peer_pid, peer_uid
 from egressproxy.errors import EgressError
 from egressproxy.files import socket_address
 from egressproxy.hooks.session import Session

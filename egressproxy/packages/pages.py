@@ -63,8 +63,8 @@ class Pages:
     def __init__(self, cache: Cache, upstream: Upstream) -> None:
         self._cache, self._upstream = cache, upstream
         self._flights: Flights[Page] = Flights()
-        self._ahead: TTLCache[str, float] = TTLCache(_MOST_AHEAD, _AHEAD_SECONDS)
-        """When the mirror was asked for each page that waits for its client."""
+        self._ahead: TTLCache[str, tuple[float, asyncio.Future[bool]]] = TTLCache(_MOST_AHEAD, _AHEAD_SECONDS)
+        """For each page that waits for its client: when the mirror was asked, and whether it answered."""
 
     async def close(self) -> None:
         await self._flights.cancel()
@@ -84,21 +84,20 @@ class Pages:
         A client that connected later may have waited for a release to be published, so the mirror is asked again.
         """
         key = _key(source, url, accept)
-        if self._ahead.pop(key, -math.inf) > connected and (page := self.stored(key)):
+        ahead = self._ahead.pop(key, None)
+        if ahead and ahead[0] > connected and await asyncio.shield(ahead[1]) and (page := self.stored(key)):
             return page
         return await self._flights.join(key, lambda: self._fetch(rules, source, name, url, accept))
 
     async def ahead(self, rules: Packages, source: MirrorAccess, name: str, url: str, accept: str) -> Page:
         """As `current`, for a request that is yet to come."""
-        key = _key(source, url, accept)
-
-        async def fetch() -> Page:
-            asked = time.monotonic()
+        page, answered = None, asyncio.get_running_loop().create_future()
+        self._ahead[_key(source, url, accept)] = time.monotonic(), answered
+        try:
             page = await self._fetch(rules, source, name, url, accept)
-            self._ahead[key] = asked
             return page
-
-        return await self._flights.join(key, fetch)
+        finally:
+            answered.set_result(page is not None)
 
     def keep(self, rules: Packages, key: str, url: str, headers: Mapping[str, str], body: bytes) -> Page:
         """Stores a page that the gate wrote, compressed if `headers` says so."""

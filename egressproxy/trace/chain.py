@@ -7,7 +7,7 @@ Chaining the body's digest lets a bundle prove its records while it withholds th
 
 import json
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -19,6 +19,17 @@ LOST = "lost"
 """The type of a chain's first event when its writer's last chain went with a trace that was deleted or replaced."""
 _INDEXED = ("session", "call_id", "tool", "host", "verdict", "violation_type")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
+
+
+class Envelope(msgspec.Struct, gc=False):
+    """An event's body without its `data`, which each quick reader declares as it needs."""
+
+    v: Literal[1]
+    writer: str
+    n: int
+    type: str
+    ref: str
+    time: str
 
 
 class Head(NamedTuple):
@@ -48,4 +59,4 @@ def _ascii_json(body: dict[str, Any]) -> bytes:
         text = msgspec.json.encode(body)
     except (TypeError, ValueError, OverflowError):
         text = b""
-    return text if text and text.isascii() else _encode(body).encode()
+    return text if text and text.isascii() and b"\x7f" not in text else _encode(body).encode()

@@ -61,7 +61,12 @@ def running(state: State, policy: Path | None, policy_key: Path | None = None, s
 
 @contextmanager
 def attach(
-    state: State, policy: Path | None, policy_key: Path | None = None, shared: bool = False, *, needs: Iterable[str] = ()
+    state: State,
+    policy: Path | None,
+    policy_key: Path | None = None,
+    shared: bool = False,
+    *,
+    needs: Iterable[str] = (),
 ) -> Iterator[Client]:
     """A client of the running proxy, or of a private one on a free port that writes to the same trace.
 

@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -185,3 +186,58 @@ def test_gzip_that_is_cut_short_does_not_lengthen_the_window():
     scanner = BodyScanner(Detector(), SimpleNamespace(unscanned=reasons.append))
     assert len(list(scanner.scanning(cut + b" " + TEXT[:1_000_000]))) == 15
     assert reasons == ["embedded gzip data that is too large or cut short"]
+
+
+def test_passes_are_short_only_while_a_greedy_party_has_company():
+    async def largest_pass(parties, newcomer):
+        served, sizes = [], []
+
+        async def one(party):
+            await turns().take(party, PASS / 16)
+            served.append(party)
+
+        tasks = [asyncio.create_task(one(party)) for party in parties]
+        await asyncio.sleep(0)
+        while len(served) < len(tasks):
+            before = len(served)
+            if newcomer:
+                turns().make_way()
+            await asyncio.sleep(0)
+            sizes.append(len(served) - before)
+        return max(sizes[2:])
+
+    def play(*arguments):
+        loop = asyncio.new_event_loop()
+        loop.time = lambda: 1.0
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(largest_pass(*arguments))
+
+    assert play(["greedy"] * 200, False) >= 15
+    assert play(range(200), True) >= 15
+    assert play(["greedy"] * 200, True) <= 2
+
+
+@pytest.mark.slow
+def test_a_partys_long_jobs_take_turns_on_half_of_the_cores_and_all_end(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    os.mkfifo(pipe := tmp_path / "pipe")
+
+    async def play():
+        workers = Workers("egressproxy.packages.inspect.worker", most=8, kept=3)
+        jobs = [asyncio.create_task(workers.call("os:open", pipe, os.O_RDONLY, deadline=120)) for _ in range(3)]
+        others, ran = set(psutil.Process().children()), set()
+        async with asyncio.timeout(120):
+            while len(ran) < 3:
+                await asyncio.sleep(0.01)
+                children = set(psutil.Process().children()) - others
+                going = {child for child in children if child.status() != psutil.STATUS_STOPPED}
+                ran |= going if (len(children), len(going)) == (3, 1) else set()
+        writer = os.open(pipe, os.O_RDWR)
+        try:
+            await asyncio.gather(*jobs)
+            assert psutil.STATUS_STOPPED not in {child.status() for child in ran}
+        finally:
+            os.close(writer)
+            await workers.close()
+
+    asyncio.run(play())

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import re
 import ssl
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -43,7 +44,7 @@ from egressproxy.mitm import codecs, flows
 from egressproxy.mitm.http_socket import _joined
 from egressproxy.net.sockets import MAX_HEAD
 
-PUBLIC = {"mitmproxy": {"addonmanager", "connection", "ctx", "exceptions", "hooks", "http", "options"}}
+PUBLIC = {"mitmproxy": {"addonmanager", "connection", "ctx", "exceptions", "flow", "hooks", "http", "options"}}
 PUBLIC_MODULES = {f"mitmproxy.{name}" for name in ("addonmanager", "connection", "flow", "http", "websocket")}
 COVERED = {
     "h11._readers": {"ChunkedReader", "ContentLengthReader"},
@@ -57,9 +58,11 @@ COVERED = {
     "mitmproxy.proxy.layers.http._events": {
         "ErrorCode",
         "RequestData",
+        "RequestEndOfMessage",
         "RequestHeaders",
         "RequestProtocolError",
         "ResponseData",
+        "ResponseEndOfMessage",
         "ResponseHeaders",
         "ResponseProtocolError",
     },
@@ -150,6 +153,7 @@ def test_private_names_are_imported_only_in_mitm_and_each_is_covered_here():
     ("ours", "overridden"),
     [
         (codecs.Http1Server, {"read_headers", "read_body"}),
+        (codecs._Http1, set()),
         (codecs.Http1Client, {"read_headers"}),
         (codecs.Http2Server, {"handle_h2_event"}),
         (codecs.Http2Client, {"handle_h2_event", "provisional_max_concurrency"}),
@@ -157,7 +161,7 @@ def test_private_names_are_imported_only_in_mitm_and_each_is_covered_here():
     ],
 )
 def test_subclasses_override_what_they_mean_to_and_nothing_else(ours, overridden):
-    assert {name for name in vars(ours) if hasattr(ours.__base__, name) and name[0] != "_"} == overridden
+    assert {name for name in vars(ours) if hasattr(ours.__bases__[-1], name) and name[0] != "_"} == overridden
 
 
 def test_our_context_has_every_attribute_and_option_that_the_state_machines_read():
@@ -266,8 +270,8 @@ def test_a_body_ends_at_its_length_however_it_is_cut(length, cuts):
 
 
 def test_the_methods_that_are_replaced_do_only_what_their_replacements_assume():
-    assert codecs.Http1Server.__base__._handle_event is _http1.Http1Connection._handle_event
-    assert codecs.Http1Client.__base__._handle_event is _http1.Http1Connection._handle_event
+    assert _http1.Http1Server._handle_event is _http1.Http1Connection._handle_event
+    assert _http1.Http1Client._handle_event is _http1.Http1Connection._handle_event
     source = ast.parse(inspect.getsource(http.MessageData))
     (method,) = (node for node in ast.walk(source) if getattr(node, "name", "") == "__post_init__")
     assert {ast.unparse(node.func) for node in ast.walk(method) if isinstance(node, ast.Call)} == {
@@ -317,6 +321,11 @@ def test_a_flow_carries_its_exchange_and_never_saves_it():
     flow.request = request()
     attach(flow, exchange)
     assert exchange_of(flow) is exchange and "egressproxy" not in repr(flow.get_state())
+
+
+def test_flows_have_different_ids_of_the_usual_form():
+    ids = {http.HTTPFlow(Driver(codecs.Http1Server).codec.conn, Server(address=None)).id for _ in range(3)}
+    assert len(ids) == 3 and all(str(uuid.UUID(each)) == each for each in ids)
 
 
 def test_http2_shows_what_waits_for_a_window_and_forgets_a_finished_stream():

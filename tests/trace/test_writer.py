@@ -1,9 +1,15 @@
 import asyncio
+import json
 import sqlite3
 from contextlib import closing
+from pathlib import PurePath
+
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from egressproxy.errors import StoreError
 from egressproxy.state import State
+from egressproxy.trace.chain import Head, extend
 from egressproxy.trace.writer import Trace, with_store
 
 
@@ -65,3 +71,19 @@ def test_a_locked_database_holds_the_verdict_and_not_the_loop(tmp_path):
             assert [((await verdict)["id"],)] == other.execute("SELECT ref FROM events").fetchall()
 
     with_store(state := State(tmp_path / "state"), main)
+
+
+@given(st.integers() | st.text(st.characters(max_codepoint=0x100)))
+@example("\x7f")
+@example("\ud83d")
+@example(10**40)
+def test_an_event_is_spelled_as_the_standard_library_would(value):
+    body = extend(Head("writer"), "verdict", "ref", "time", {"notes": value}).body
+    assert json.loads(body)["data"] == {"notes": value}
+    assert body == json.dumps(json.loads(body), separators=(",", ":"))
+
+
+def test_a_value_that_is_not_json_is_stored_as_its_redacted_text():
+    trace = Trace(store := Memory())
+    asyncio.run(trace.record("admin", notes={"seen": PurePath("/a?token=0123456789abcdef"), "sent": b"x"}))
+    assert json.loads(store.order()[0].body)["data"]["notes"] == {"seen": "/a?token=[redacted]", "sent": "b'x'"}

@@ -6,22 +6,17 @@ same bytes for, or that is damaged or unfinished, is left to the reader and to `
 
 from collections.abc import Iterator
 from itertools import batched
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
+from egressproxy.trace.chain import Envelope
 from egressproxy.trace.export.fields import dumps
 from egressproxy.trace.export.selection import Selection
 from egressproxy.trace.record import BLANK
 
 
-class _Body(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    v: Literal[1]
-    writer: str
-    n: int
-    type: str
-    ref: str
-    time: str
+class _Body(Envelope, forbid_unknown_fields=True):
     data: dict[str, Any]
 
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from operator import itemgetter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
 from egressproxy.errors import StoreError
 from egressproxy.store.backend import Source
+from egressproxy.trace.chain import Envelope
 from egressproxy.trace.tallies import BLOCK, GRAINS, KEY, Tallies
 
 # Within these bounds a database reads and sums a number as Python does.
@@ -35,13 +36,7 @@ class Data(msgspec.Struct, gc=False):
     duration_ms: float | msgspec.UnsetType | None = msgspec.UNSET
 
 
-class _Body(msgspec.Struct, gc=False):
-    v: Literal[1]
-    writer: str
-    n: int
-    type: str
-    ref: str
-    time: str
+class _Body(Envelope):
     data: Data
 
 
