@@ -10,7 +10,7 @@ from egressproxy.calls import registry
 from egressproxy.calls.budgets import Account, BudgetLedger, Spender, ledger_for, sessions
 from egressproxy.exchange.exchange import Exchange, exchange_of
 from egressproxy.exchange.services import Component, Services
-from egressproxy.refusal import Refused, Violation
+from egressproxy.refusal import Refusal, Refused, Violation
 from egressproxy.trace.record import Record
 
 log = logging.getLogger(__name__)
@@ -62,6 +62,11 @@ class Budgets(Component):
         await self.settled()
         await self._ledger.counters.close()
 
+    def stopped(self, ex: Exchange) -> Refusal | None:
+        who = _spender(ex)
+        stopped = sessions.why_stopped(self.services.shared, who.session, who.call_id)
+        return stopped or self._ledger.overdue(ex.policy.budgets, who.session)
+
     async def check_session(self, flow: HTTPFlow) -> None:
         """Refuses a session or call that was revoked or quarantined, or is out of time or of retries."""
         ex = exchange_of(flow)
@@ -70,8 +75,7 @@ class Budgets(Component):
         ledger, who, budgets = self._ledger, _spender(ex), ex.policy.budgets
         if budgets.limits_anything:
             await ledger.start_clock(budgets, who.session)
-        stopped = sessions.why_stopped(self.services.shared, who.session, who.call_id)
-        if refusal := stopped or ledger.overdue(budgets, who.session):
+        if refusal := self.stopped(ex):
             raise Refused(refusal)
         if not budgets.limits_anything:
             return

@@ -15,6 +15,7 @@ from typing import Any
 from mitmproxy.http import HTTPFlow
 
 from egressproxy.addons.ask import Ask
+from egressproxy.addons.budgets import Budgets
 from egressproxy.calls.approvals import SIGNATURES
 from egressproxy.calls.identity import SKIPPING_USER
 from egressproxy.exchange.exchange import Exchange, exchange_of
@@ -29,7 +30,7 @@ from egressproxy.packages.clients import environment, skipping
 from egressproxy.packages.filenames import canonical_project
 from egressproxy.packages.gate import Gate, described
 from egressproxy.packages.grammar import Kind
-from egressproxy.packages.request import PackageRequest, PackageResponse
+from egressproxy.packages.request import PackageRequest, PackageResponse, Reading
 from egressproxy.packages.routing import MirrorRoute
 from egressproxy.packages.trust import Subject
 from egressproxy.packages.upstream import MirrorError
@@ -60,8 +61,10 @@ class PackageGate(Component):
         self._gate = Gate(services.state, services.fetcher)
         self._gate.attestations.from_other_node = partial(services.shared.get, SIGNATURES)
         self._has_tunnels = True
+        self._to_read_ahead: dict[Exchange, list[Reading]] = {}
 
     async def done(self) -> None:
+        await self.settled()
         await self._gate.close()
 
     def policy_changed(self, policy: Policy) -> None:
@@ -101,6 +104,22 @@ class PackageGate(Component):
             ex.would_block = ex.would_block or refusal
 
     def finished(self, ex: Exchange) -> None:
+        if readings := self._to_read_ahead.pop(ex, None):
+            self.spawn(self._read_ahead(ex, readings))
+        self._note_refused_index(ex)
+
+    async def _read_ahead(self, ex: Exchange, readings: list[Reading]) -> None:
+        services, key = self.services, ex.identity.key
+
+        def may_go_on() -> bool:
+            stopped = (key and services.calls.lapsed(key)) or services.component(Budgets).stopped(ex)
+            return ex.policy is services.policy and not stopped
+
+        await services.trace.flush()  # The outcome that names the pages was queued before this began.
+        if not services.trace.failure:
+            self._gate.read_ahead.start(readings, may_go_on)
+
+    def _note_refused_index(self, ex: Exchange) -> None:
         """pip passes over an index that fails, and takes a package of the same name from the next one."""
         refusal = ex.refusal if ex.refusal is ex.verdict.by_rules and ex.policy.packages.mirrors else None
         if refusal and _is_pip(ex) and "application/vnd.pypi.simple" in ex.headers.get("accept"):
@@ -138,6 +157,8 @@ class PackageGate(Component):
             raise UpstreamFailure(
                 f"the proxy cannot store this package to inspect it: {error.strerror}", 507
             ) from error
+        if answer.read_ahead and not ex.finished:
+            self._to_read_ahead[ex] = answer.read_ahead
         return Reply(answer.status, list(answer.headers.items()), answer.body)
 
     async def _answer(self, ex: Exchange, route: MirrorRoute, record: dict[str, Any]) -> PackageResponse:

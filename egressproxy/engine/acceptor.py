@@ -197,4 +197,4 @@ async def _party(sock: socket.socket, sandbox: SandboxInfo) -> Party:
         return sandbox.tool, sandbox.session, sandbox.call_id
     async with asyncio.timeout(_NAMING_SECONDS):
         first = await peek(sock, lambda data: END_OF_HEAD.search(data) or not _STARTS_WITH_A_HEAD.match(data))
-    return handshake.claimed_party(first) or str(sock.getpeername()[0])
+    return handshake.claimed_party(sock, first)

@@ -16,7 +16,7 @@ from egressproxy.calls.browsers import sent_by_browser
 from egressproxy.errors import StoreError
 from egressproxy.exchange.exchange import Exchange
 from egressproxy.exchange.message import error_reply
-from egressproxy.fair import turns
+from egressproxy.fair import Party, turns
 from egressproxy.net.sockets import END_OF_HEAD, linger, peek, read_head
 from egressproxy.policy.names import Target, join_authority
 from egressproxy.refusal import Refusal, Refused, Violation
@@ -57,7 +57,7 @@ async def read(sock: socket.socket) -> Opening | None:
     """None if the client begins with an ordinary request, which is left unread. Raises EOFError for nonsense."""
     first = await peek(sock, lambda data: not _CONNECT.startswith(data[:8]) or len(data) >= 8)
     # Or a burst of one call's connections would all be set up before the next caller's.
-    await turns().take(claimed_party(first), _SETTING_UP)
+    await turns().take(claimed_party(sock, first), _SETTING_UP)
     if first[0] == _SOCKS5:
         return await _read_socks(sock)
     if not first.startswith(_CONNECT):
@@ -69,10 +69,10 @@ async def read(sock: socket.socket) -> Opening | None:
     return Opening(line[1], credential[1] or None if credential else None, browser=sent_by_browser(head))
 
 
-def claimed_party(first: bytes) -> bytes | None:
-    """The login in a connection's first bytes, which is not checked yet."""
+def claimed_party(sock: socket.socket, first: bytes) -> Party:
+    """By the login in a connection's first bytes, which is not checked yet, or else by its address."""
     login = _LOGIN.search(END_OF_HEAD.split(first, 1)[0])
-    return login[1] if login else None
+    return login[1] if login else str(sock.getpeername()[0])
 
 
 def established(ex: Exchange) -> bytes:

@@ -21,6 +21,7 @@ _LENGTH = struct.Struct("!I")
 # Most work ends far sooner than a process starts, so a busy one is given this long to come free.
 _PATIENCE = 0.05
 _LONG_AFTER, _SLICE = 0.25, 0.1
+_PR_SET_PDEATHSIG = 1
 
 
 class WorkerFailed(Exception):
@@ -32,7 +33,7 @@ class Workers:
 
     def __init__(self, module: str, *, most: int, kept: int) -> None:
         self._module, self._kept = module, kept
-        self._slots, self._cores = Slots(most), Slots(max(2, os.cpu_count() or 2))
+        self._slots, self._cores = Slots(most), Slots(max(2, _cores()))
         self._idle: list[asyncio.subprocess.Process] = []
         self._busy = 0
         self._choosing: WeakValueDictionary[Party, asyncio.Lock] = WeakValueDictionary()
@@ -103,12 +104,21 @@ class Workers:
 
 
 async def _start(module: str) -> asyncio.subprocess.Process:
-    # -P keeps the working directory, which may be the agent's workspace, off the import path. In a group of its own a
-    # process gets no Ctrl-C, and the system ends it if it is paused when the proxy dies.
+    # -P keeps the working directory, which may be the agent's workspace, off the import path.
     pipe = asyncio.subprocess.PIPE
     return await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", module, stdin=pipe, stdout=pipe, preexec_fn=os.setpgrp
+        sys.executable, "-P", "-m", module, stdin=pipe, stdout=pipe, preexec_fn=_leave_the_foreground
     )
+
+
+def _leave_the_foreground() -> None:
+    """A group of its own gets no Ctrl-C. Unlike a session, it is hung up on if it is paused when it is orphaned."""
+    os.setpgrp()
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _signal(process: asyncio.subprocess.Process, number: int) -> None:
@@ -122,6 +132,11 @@ async def _end(process: asyncio.subprocess.Process) -> None:
 
 
 def serve() -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        # A paused process would not notice that its input has ended, and a container's init leaves no group orphaned.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     while header := sys.stdin.buffer.read(_LENGTH.size):
         function, args = pickle.loads(sys.stdin.buffer.read(_LENGTH.unpack(header)[0]))
         module, _, name = function.partition(":")

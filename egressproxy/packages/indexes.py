@@ -51,9 +51,6 @@ async def _packument(gate: Gate, request: PackageRequest) -> PackageResponse:
     line = gate.read_ahead.asked_for(name) if read_ahead.applies(request) else None
     page = await _page(gate, request, npm.ABBREVIATED if abbreviated else FULL["npm"])
     held, outline = await _held_back(gate, request, page, is_full=not abbreviated)
-    if line is not None:
-        needs = (outline or await _outline(gate, request, page))["needs"]
-        gate.read_ahead.start(request, needs.get(line, needs[""]), partial(_packument, gate))
     gate.required_by.update((("npm", child, version), parent) for parent, child, version in outline.get("pins", ()))
     view = npm.View(
         links.tarball_link(request, name),
@@ -80,7 +77,11 @@ async def _packument(gate: Gate, request: PackageRequest) -> PackageResponse:
             raise MirrorError(f"{request.source} does not have {name} {route.ask.version}", 404)
         return manifest
 
-    return await _answer(gate, request, page, "application/json", write, view.key)
+    answer = await _answer(gate, request, page, "application/json", write, view.key)
+    if line is not None:
+        needs = (outline or await _outline(gate, request, page))["needs"]
+        answer.read_ahead.extend(gate.read_ahead.plan(request, needs.get(line, needs[""]), partial(_packument, gate)))
+    return answer
 
 
 def _only_shows(request: PackageRequest) -> bool:

@@ -53,7 +53,7 @@ _MAYBE_INSTALL_SCRIPT = re.compile(rb'install"\s*:|\\u|__proto__')
 _PARENTS = 5
 _LINE = re.compile(r"0\.\d{1,9}|\d{1,9}")
 _RANGE = re.compile(r"[\w^~<>=|*+ .-]*")
-_LINES, _MOST_NEEDS = 12, 64
+_LINES, _MOST_NEEDS, _LONGEST_NAME = 12, 64, 214
 
 
 class _Dist(msgspec.Struct):
@@ -225,7 +225,10 @@ def _lines_needed(manifest: Mapping[str, Any]) -> dict[str, str | None]:
         (name, None if group == "peerDependencies" and name in optional else _line(spec))
         for group in reversed(_DEPENDENCY_FIELDS)
         for name, spec in _own(manifest.get(group)).items()
-        if isinstance(spec, str) and _RANGE.fullmatch(spec) and re.fullmatch(NPM_NAME, name)
+        if isinstance(spec, str)
+        and _RANGE.fullmatch(spec)
+        and len(name) <= _LONGEST_NAME
+        and re.fullmatch(NPM_NAME, name)
     )
     return dict(islice(needs, _MOST_NEEDS))
 

@@ -2,22 +2,24 @@
 
 npm asks for few pages at a time, and on two cores for one, so the gate's time on each would add up over an install.
 
-1. Only the dependencies of a page that npm did ask for are read ahead, and the record of that request names them.
+1. Only the dependencies of a page that npm did ask for are read ahead, once the trace names them.
 2. Each must be a request that the verdict would give to the same mirror. With several npm mirrors, only the client
    knows where a name belongs, so nothing is read ahead.
-3. Nothing is sent to the client, and a failure is forgotten. The client's own request is judged like any other.
+3. None leaves after the call was stopped or the policy changed.
+4. Nothing is sent to the client, and a failure is forgotten. The client's own request is judged like any other.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cachetools import TTLCache
 
 from egressproxy.fair import PARTY, Party, Slots
 from egressproxy.packages.grammar import Kind
-from egressproxy.packages.request import PackageRequest
+from egressproxy.packages.request import PackageRequest, Reading
 
 type Prepare = Callable[[PackageRequest], Awaitable[object]]
 
@@ -55,21 +57,29 @@ class ReadAhead:
         expected.asked = True
         return expected.line
 
-    def start(self, request: PackageRequest, needs: Mapping[str, str | None], prepare: Prepare) -> None:
-        party = PARTY.get()
-        for name, line in needs.items():
-            is_new = (party, name) not in self._expected and len(self._tasks) < _MOST_WAITING
-            if is_new and (ahead := _request_for(request, name)):
+    def plan(self, request: PackageRequest, needs: Mapping[str, str | None], prepare: Prepare) -> list[Reading]:
+        """Names them in the request's record. Nothing is fetched until `start`."""
+        party, readings = PARTY.get(), []
+        for name, line in needs.items() if len(self._tasks) < _MOST_WAITING else ():
+            if (party, name) not in self._expected and (ahead := _request_for(request, name)):
                 expected = self._expected[party, name] = _Expected(line)
                 request.record.setdefault("read_ahead", []).append(name)
-                self._tasks.add(task := asyncio.create_task(self._read(expected, ahead, prepare)))
-                task.add_done_callback(self._tasks.discard)
+                readings.append(partial(self._read, party, expected, partial(prepare, ahead)))
+        return readings
 
-    async def _read(self, expected: _Expected, ahead: PackageRequest, prepare: Prepare) -> None:
+    def start(self, readings: list[Reading], may_go_on: Callable[[], bool]) -> None:
+        for reading in readings[: max(0, _MOST_WAITING - len(self._tasks))]:
+            self._tasks.add(task := asyncio.create_task(reading(may_go_on)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _read(
+        self, party: Party, expected: _Expected, prepare: Callable[[], Awaitable[object]], may_go_on: Callable[[], bool]
+    ) -> None:
+        PARTY.set(party)
         with suppress(Exception):
-            async with asyncio.timeout(_SECONDS), self._slots.holding(PARTY.get()):
-                if not expected.asked:
-                    await prepare(ahead)
+            async with asyncio.timeout(_SECONDS), self._slots.holding(party):
+                if not expected.asked and may_go_on():
+                    await prepare()
 
 
 def _request_for(request: PackageRequest, name: str) -> PackageRequest | None:

@@ -1,7 +1,7 @@
 """One client request as the gate sees it, and the answer that it gets."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,9 @@ from egressproxy.packages.upstream import MirrorAccess
 from egressproxy.policy.names import Target
 from egressproxy.policy.sections.packages import Packages
 from egressproxy.refusal import Refusal
+
+type Reading = Callable[[Callable[[], bool]], Coroutine[None, None, None]]
+"""Reads one page ahead, if what it is given says that it still may."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +53,4 @@ class PackageResponse:
     status: int
     headers: dict[str, str] = field(default_factory=dict)
     body: bytes | AsyncIterator[bytes] = b""
+    read_ahead: list[Reading] = field(default_factory=list)

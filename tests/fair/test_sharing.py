@@ -219,7 +219,7 @@ def test_passes_are_short_only_while_a_greedy_party_has_company():
 
 @pytest.mark.slow
 def test_a_partys_long_jobs_take_turns_on_half_of_the_cores_and_all_end(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr("egressproxy.fair.workers._cores", lambda: 2)
     os.mkfifo(pipe := tmp_path / "pipe")
 
     async def play():

@@ -1,6 +1,8 @@
 """The gate asks the mirror ahead of npm, but never for what npm may not have, and npm never gets an older page."""
 
 import itertools
+import threading
+from contextlib import ExitStack
 
 import pytest
 
@@ -49,9 +51,10 @@ def test_a_dependency_is_fetched_once_before_npm_asks_and_the_record_names_it(si
     with site.changed(**settings), site.proxy.session("Bash") as http:
         http.get(url(site, name("parent")), headers=INSTALLING)
         wait_for(lambda: asked(site, child))
-        assert read_ahead(site, name("parent")) == [child] and not asked(site, name("grandchild"))
+        assert not asked(site, name("grandchild"))
         assert http.get(url(site, child), headers=INSTALLING).content == site.mirror.pages[f"/npm/{child}"]
-        assert asked(site, child) == 1 and read_ahead(site, child) == [name("grandchild")]
+    assert asked(site, child) == 1
+    assert (read_ahead(site, name("parent")), read_ahead(site, child)) == ([child], [name("grandchild")])
 
 
 @pytest.mark.parametrize("asks_again", [False, True], ids=["a later npm", "a second request"])
@@ -84,7 +87,7 @@ def test_the_release_that_a_range_names_is_followed_and_an_optional_peer_is_not(
 @pytest.mark.parametrize("host", ["mirror", "replaced"])
 def test_the_mirror_hears_of_no_denied_package_and_of_no_path_that_a_publisher_made_up(site, name, host):
     root = f"{site.mirror.origin}/npm/" if host == "mirror" else "https://registry.public.test/"
-    publish(site, name("parent"), name("denied"), "../secret", "-/whoami", "a/1.0.0", "a?b", name("fine"))
+    publish(site, name("parent"), name("denied"), "../secret", "-/whoami", "a/1.0.0", "a?b", "a" * 215, name("fine"))
     site.mirror.asked.clear()
     with site.changed(deny=[root + name("denied")]), site.proxy.session("Bash") as http:
         http.get(root + name("parent"), headers=INSTALLING)
@@ -95,6 +98,37 @@ def test_the_mirror_hears_of_no_denied_package_and_of_no_path_that_a_publisher_m
         f"/npm/{name('parent')}",
         f"/npm/{name('fine')}",
     }
+
+
+def test_the_trace_names_a_page_before_the_mirror_is_asked_for_it(site, name):
+    publish(site, name("parent"), name("child"))
+    then = []
+    site.mirror.pages[f"/npm/{name('child')}"] = lambda _: (
+        then.extend(site.records_of(url(site, name("parent")))) or b""
+    )
+    site.get(url(site, name("parent")), headers=INSTALLING)
+    assert wait_for(lambda: then)[0]["package"]["read_ahead"] == [name("child")]
+
+
+@pytest.mark.parametrize("change", ["revoked", "denied"])
+def test_what_waits_to_be_read_is_dropped_when_the_call_is_revoked_or_the_policy_changes(site, name, change):
+    children, go_on = [name(f"child{number}") for number in range(20)], threading.Event()
+    publish(site, name("parent"), *children)
+    publish(site, name("later"), name("last"))
+    for child in children:
+        site.mirror.pages[f"/npm/{child}"] = lambda _: go_on.wait(60) and b"{}"
+    with site.proxy.session("Bash", name("call")) as http, ExitStack() as stack:
+        http.get(url(site, name("parent")), headers=INSTALLING)
+        wait_for(lambda: sum(asked(site, child) for child in children) == 4)
+        if change == "revoked":
+            assert site.proxy.cli("revoke", "--call", name("call")).returncode == 0
+        else:
+            stack.enter_context(site.changed(deny=[url(site, child) for child in children]))
+        wait_for(lambda: http.get(url(site, children[0] if change == "denied" else "none")).status_code == 403)
+        go_on.set()
+        site.get(url(site, name("later")), headers=INSTALLING)
+        wait_for(lambda: asked(site, name("last")))
+    assert sum(asked(site, child) for child in children) == 4
 
 
 def test_a_page_that_failed_ahead_is_asked_for_again(site, name):

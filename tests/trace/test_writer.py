@@ -77,7 +77,7 @@ def test_a_locked_database_holds_the_verdict_and_not_the_loop(tmp_path):
 @example("\x7f")
 @example("\ud83d")
 @example(10**40)
-def test_an_event_is_spelled_as_the_standard_library_would(value):
+def test_an_events_text_and_whole_numbers_are_spelled_as_the_standard_library_would(value):
     body = extend(Head("writer"), "verdict", "ref", "time", {"notes": value}).body
     assert json.loads(body)["data"] == {"notes": value}
     assert body == json.dumps(json.loads(body), separators=(",", ":"))
