@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from egressproxy.engine.config import Config
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 
 
 def _answer(error: str | None) -> None:
-    os.write(1, json.dumps({"error": error}).encode() + b"\n")
+    with suppress(BrokenPipeError):  # Its command was interrupted, and has closed our input too.
+        os.write(1, json.dumps({"error": error}).encode() + b"\n")
     os.dup2(2, 1)
 
 

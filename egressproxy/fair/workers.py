@@ -20,8 +20,7 @@ from egressproxy.fair import PARTY, Party, Slots
 _LENGTH = struct.Struct("!I")
 # Most work ends far sooner than a process starts, so a busy one is given this long to come free.
 _PATIENCE = 0.05
-_LONG_AFTER, _SLICE = 0.25, 0.1
-_PR_SET_PDEATHSIG = 1
+_LONG_AFTER, _YIELDING = 0.25, 10
 
 
 class WorkerFailed(Exception):
@@ -75,28 +74,27 @@ class Workers:
             await _end(process)
             raise
         finally:
-            pacing.cancel()
-            _signal(process, signal.SIGCONT)
+            is_spent = not pacing.cancel()
             self._busy -= 1
             self._freed.set()
         self._idle.append(process)
-        if len(self._idle) > self._kept:
-            await _end(self._idle.pop(0))
+        if is_spent or len(self._idle) > self._kept:
+            await _end(self._idle.pop(-1 if is_spent else 0))
         return answer
 
     async def _pace(self, process: asyncio.subprocess.Process) -> None:
-        """The system shares its cores by process, so a party's long jobs take turns on half of them."""
+        """The system shares its cores by process. So past half of them, a party's long jobs yield to other work.
+
+        It returns if it has lowered the process's priority, which cannot be raised again.
+        """
         await asyncio.sleep(_LONG_AFTER)
-        party = PARTY.get()
-        while True:
-            if not self._cores.try_take(party):
-                _signal(process, signal.SIGSTOP)
-                await self._cores.take(party)
-                _signal(process, signal.SIGCONT)
+        if self._cores.try_take(party := PARTY.get()):
             try:
-                await asyncio.sleep(_SLICE)
+                await asyncio.Event().wait()
             finally:
                 self._cores.give(party)
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _YIELDING)
 
     async def close(self) -> None:
         while self._idle:
@@ -112,7 +110,7 @@ async def _start(module: str) -> asyncio.subprocess.Process:
 
 
 def _leave_the_foreground() -> None:
-    """A group of its own gets no Ctrl-C. Unlike a session, it is hung up on if it is paused when it is orphaned."""
+    """A group of its own gets no Ctrl-C. In a session of its own, Linux could give it a share whatever its priority."""
     os.setpgrp()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
 
@@ -121,22 +119,14 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _signal(process: asyncio.subprocess.Process, number: int) -> None:
-    with suppress(ProcessLookupError):
-        process.send_signal(number)
-
-
 async def _end(process: asyncio.subprocess.Process) -> None:
-    _signal(process, signal.SIGKILL)
+    with suppress(ProcessLookupError):
+        process.kill()
     await process.wait()
 
 
 def serve() -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        # A paused process would not notice that its input has ended, and a container's init leaves no group orphaned.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # If the proxy has died, there is nobody to tell.
     while header := sys.stdin.buffer.read(_LENGTH.size):
         function, args = pickle.loads(sys.stdin.buffer.read(_LENGTH.unpack(header)[0]))
         module, _, name = function.partition(":")

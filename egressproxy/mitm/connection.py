@@ -47,7 +47,7 @@ class OpenRequest(Protocol):
 
     @property
     def has_messages(self) -> bool:
-        """Whether WebSocket messages of the client's have yet to be checked and sent."""
+        """Whether WebSocket messages, or the end of an answered body, have yet to be checked and sent."""
 
     def from_client(self, event: Any) -> None: ...
     def from_upstream(self, event: Any) -> None: ...
@@ -123,7 +123,8 @@ class HttpConnection:
                 stream.upstream_failed("it closed the connection")
             return
         # A client need not wait for an answer to its last messages. Until they are sent, its connection still counts.
-        self._outliving = peer.hung_up and any(stream.has_messages for stream in self.streams.values())
+        was_cut = not peer.hung_up and self._why_closed == _CLOSED_BY_US
+        self._outliving = not was_cut and any(stream.has_messages for stream in self.streams.values())
         if not self._outliving:
             self._close()
 

@@ -45,6 +45,8 @@ class _Body(Enum):
 class _Answer(Enum):
     NOT_BEGUN = auto()
     BEGUN = auto()
+    EARLY = auto()
+    """The origin has accepted the request and answered in full, and the rest of the body is still on its way to it."""
     OVER = auto()
     """It was sent whole, or one side has gone."""
 
@@ -264,14 +266,17 @@ class Stream:
             self.upstream.send(events.RequestData(self.id, data))
         if last and self.upstream:
             self.upstream.send(events.RequestEndOfMessage(self.id))
+            if self._answer is _Answer.EARLY:
+                self._drop_upstream(clean=True)
+                self.end()
 
     def from_upstream(self, event: Any) -> None:
         if type(event) is events.ResponseHeaders and self.upstream:
             self.upstream.answered = True
             if self.upstream.asked_for_certificate and event.response.status_code in _MAY_LACK_CERTIFICATE:
                 self._note_missing_certificate()
-        if type(event) is events.ResponseProtocolError:
-            self.upstream_failed(unquoted(event.message))
+        if type(event) is events.ResponseProtocolError or self._answer is _Answer.EARLY:
+            self.upstream_failed(unquoted(getattr(event, "message", "it sent more than its answer")))
         elif self._websocket:
             self._guarded(at_once, self._websocket.receive(getattr(event, "data", None), False))
         elif self._held_response:
@@ -342,8 +347,12 @@ class Stream:
             self._websocket = WebSocketRelay(self.flow, self._chain, client, self.upstream, self.end)
             client.send(event)
         elif last:
-            self._drop_upstream(clean=self._body is _Body.ENDED and not (self._backlog and self._backlog.pending))
-            self.end()
+            is_sent = self._body is _Body.ENDED and not (self._backlog and self._backlog.pending)
+            if not (is_sent or client.http2) and self.upstream and self.upstream.open and (ex.status or 0) < 300:
+                self._answer = _Answer.EARLY
+            else:
+                self._drop_upstream(clean=is_sent)
+                self.end()
             client.send(event)
 
     def upstream_failed(self, reason: str) -> None:
@@ -356,6 +365,10 @@ class Stream:
         if self._websocket:
             self.end()
             self.conn.client.close()
+        elif self._answer is _Answer.EARLY:
+            self.flow.error = Error(f"{ex.target.authority} answered, and did not take the rest of the body: {reason}")
+            self._drop_upstream()
+            self.end()
         elif self._may_retry(reason):
             self._try, ex.bytes_out = _Try.SECOND, 0
             self._drop_upstream()
@@ -471,7 +484,7 @@ class Stream:
 
     @property
     def has_messages(self) -> bool:
-        return bool(self._websocket and self._backlog and self._backlog.pending)
+        return bool((self._websocket or self._answer is _Answer.EARLY) and self._backlog and self._backlog.pending)
 
     def client_left(self, reason: str) -> None:
         if self.has_messages:

@@ -89,7 +89,7 @@ class Gate:
         self.required_by: LRUCache[tuple[str, str, str], str] = LRUCache(20_000)
         """By ecosystem, name and version: a release that requires exactly it, which a refusal for its age names."""
         self.downloads = Downloads(self.cache, self.upstream)
-        self.read_ahead = ReadAhead()
+        self.read_ahead = ReadAhead(self.upstream)
         # A page is in memory only while one of these threads has it.
         self._readers = Slots(3)
 

@@ -6,7 +6,9 @@ npm asks for few pages at a time, and on two cores for one, so the gate's time o
 2. Each must be a request that the verdict would give to the same mirror. With several npm mirrors, only the client
    knows where a name belongs, so nothing is read ahead.
 3. None leaves after the call was stopped or the policy changed.
-4. Nothing is sent to the client, and a failure is forgotten. The client's own request is judged like any other.
+4. A mirror may limit its clients. So a call has one page fetched at a time, and none for a while once the mirror
+   has said that it is busy.
+5. Nothing is sent to the client, and a failure is forgotten. The client's own request is judged like any other.
 """
 
 import asyncio
@@ -20,6 +22,7 @@ from cachetools import TTLCache
 from egressproxy.fair import PARTY, Party, Slots
 from egressproxy.packages.grammar import Kind
 from egressproxy.packages.request import PackageRequest, Reading
+from egressproxy.packages.upstream import Upstream
 
 type Prepare = Callable[[PackageRequest], Awaitable[object]]
 
@@ -37,14 +40,16 @@ class _Expected:
 
 def applies(request: PackageRequest) -> bool:
     is_resolving = request.headers.get("npm-command") in _RESOLVING and request.route.ask.kind is Kind.INDEX
-    return is_resolving and request.route_to is not None and len(request.rules.mirrors_of("npm")) == 1
+    is_permitted = request.route.mirror.read_ahead and request.route_to is not None
+    return is_resolving and is_permitted and len(request.rules.mirrors_of("npm")) == 1
 
 
 class ReadAhead:
-    def __init__(self) -> None:
+    def __init__(self, upstream: Upstream) -> None:
+        self._upstream = upstream
         self._expected: TTLCache[tuple[Party, str], _Expected] = TTLCache(_REMEMBERED, _SECONDS)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._slots = Slots(8)
+        self._slots = Slots(2)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -60,11 +65,13 @@ class ReadAhead:
     def plan(self, request: PackageRequest, needs: Mapping[str, str | None], prepare: Prepare) -> list[Reading]:
         """Names them in the request's record. Nothing is fetched until `start`."""
         party, readings = PARTY.get(), []
-        for name, line in needs.items() if len(self._tasks) < _MOST_WAITING else ():
+        if len(self._tasks) >= _MOST_WAITING or self._upstream.was_busy(request.route.mirror):
+            return []
+        for name, line in needs.items():
             if (party, name) not in self._expected and (ahead := _request_for(request, name)):
                 expected = self._expected[party, name] = _Expected(line)
                 request.record.setdefault("read_ahead", []).append(name)
-                readings.append(partial(self._read, party, expected, partial(prepare, ahead)))
+                readings.append(partial(self._read, party, expected, ahead, prepare))
         return readings
 
     def start(self, readings: list[Reading], may_go_on: Callable[[], bool]) -> None:
@@ -73,13 +80,13 @@ class ReadAhead:
             task.add_done_callback(self._tasks.discard)
 
     async def _read(
-        self, party: Party, expected: _Expected, prepare: Callable[[], Awaitable[object]], may_go_on: Callable[[], bool]
+        self, party: Party, expected: _Expected, ahead: PackageRequest, prepare: Prepare, may_go_on: Callable[[], bool]
     ) -> None:
         PARTY.set(party)
         with suppress(Exception):
             async with asyncio.timeout(_SECONDS), self._slots.holding(party):
-                if not expected.asked and may_go_on():
-                    await prepare()
+                if not (expected.asked or self._upstream.was_busy(ahead.route.mirror)) and may_go_on():
+                    await prepare(ahead)
 
 
 def _request_for(request: PackageRequest, name: str) -> PackageRequest | None:

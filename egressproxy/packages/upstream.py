@@ -15,6 +15,7 @@ from typing import IO, Any
 from urllib.parse import quote, urljoin
 
 import aiohttp
+from cachetools import TTLCache
 
 from egressproxy.files import decode_text
 from egressproxy.net.door import Route
@@ -29,6 +30,7 @@ from egressproxy.store.room import spare_the_trace
 
 _MAX_REDIRECTS = 8
 _REDIRECTS = (301, 302, 303, 307, 308)
+_BUSY_SECONDS = 3600
 _CHUNK = 256 * 1024
 _BATCH = 1024 * 1024
 
@@ -62,6 +64,11 @@ class MirrorAccess:
 class Upstream:
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
+        self._busy: TTLCache[str, bool] = TTLCache(64, _BUSY_SECONDS)
+
+    def was_busy(self, mirror: Mirror) -> bool:
+        """Whether it has lately answered 429 or 503."""
+        return mirror.url in self._busy
 
     @contextlib.asynccontextmanager
     async def open(
@@ -97,6 +104,8 @@ class Upstream:
                 data=data,
                 auto_decompress=decompress,
             ) as response:
+                if response.status in (429, 503):
+                    self._busy[mirror.url] = True
                 if response.status not in _REDIRECTS or "location" not in response.headers or data is not None:
                     yield response
                     return

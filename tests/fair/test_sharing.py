@@ -218,24 +218,24 @@ def test_passes_are_short_only_while_a_greedy_party_has_company():
 
 
 @pytest.mark.slow
-def test_a_partys_long_jobs_take_turns_on_half_of_the_cores_and_all_end(monkeypatch, tmp_path):
+def test_past_half_of_the_cores_a_partys_long_jobs_yield_and_their_processes_are_not_used_again(monkeypatch, tmp_path):
     monkeypatch.setattr("egressproxy.fair.workers._cores", lambda: 2)
     os.mkfifo(pipe := tmp_path / "pipe")
+    others, usual = set(psutil.Process().children()), psutil.Process().nice()
+
+    def lowered():
+        return sorted(child.nice() > usual for child in set(psutil.Process().children()) - others)
 
     async def play():
         workers = Workers("egressproxy.packages.inspect.worker", most=8, kept=3)
         jobs = [asyncio.create_task(workers.call("os:open", pipe, os.O_RDONLY, deadline=120)) for _ in range(3)]
-        others, ran = set(psutil.Process().children()), set()
         async with asyncio.timeout(120):
-            while len(ran) < 3:
+            while lowered() != [False, True, True]:
                 await asyncio.sleep(0.01)
-                children = set(psutil.Process().children()) - others
-                going = {child for child in children if child.status() != psutil.STATUS_STOPPED}
-                ran |= going if (len(children), len(going)) == (3, 1) else set()
         writer = os.open(pipe, os.O_RDWR)
         try:
             await asyncio.gather(*jobs)
-            assert psutil.STATUS_STOPPED not in {child.status() for child in ran}
+            assert lowered() == [False]
         finally:
             os.close(writer)
             await workers.close()

@@ -323,3 +323,46 @@ def test_a_redirect_to_a_refused_host_is_linked_to_its_source(proxy, origin, unt
     assert (first["status"], second["verdict"], second["redirected_from"]) == (302, "block", first["id"])
     assert f"redirected from {first['url']}" in proxy.cli("log", "--blocked", "--call", "redirected").stdout
     assert origin.paths == ["/away"]
+
+
+@pytest.mark.parametrize("says", [b"", b"Connection: close\r\n"])
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_upload_that_is_accepted_before_its_end_arrives_whole(proxy, says, chunked):
+    body, arrived = b"a line of a log\n" * 500_000, []
+
+    def accepting_at_once(sock):
+        while (stream := sock.makefile("rb")).readline():
+            while stream.readline().strip():
+                pass
+            sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n%s\r\nok" % says)
+            pieces = []
+            while chunked and (size := int(stream.readline(), 16)):
+                pieces.append(stream.read(size + 2)[:-2])
+            arrived.append(b"".join(pieces) + stream.readline().strip() if chunked else stream.read(len(body)))
+
+    with RawServer(accepting_at_once) as origin:
+        with proxy.session("Bash") as http:
+            for _ in range(2):
+                answer = http.put(f"http://a.test:{origin.port}/", data=iter([body]) if chunked else body, timeout=60)
+                assert answer.text == "ok"
+        wait_for(lambda: len(arrived) == 2)
+    assert [each == body for each in arrived] == [True, True]
+    records = proxy.records(2, call_id=http.call.call_id)
+    assert [(each["status"], each["bytes_out"], each["error"]) for each in records] == [(200, len(body), None)] * 2
+
+
+def test_an_origin_that_accepts_an_upload_and_hangs_up_is_on_record(proxy):
+    def leaving(sock):
+        sock.recv(65536)
+        sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+        answered.wait(60)
+
+    answered = threading.Event()
+    with RawServer(leaving) as origin, proxy.client.call("Bash") as call:
+        with wire.connect(call.proxy_url, f"a.test:{origin.port}") as sock:
+            head = f"PUT / HTTP/1.1\r\nHost: a.test:{origin.port}\r\nContent-Length: {len(MEGABYTE)}\r\n\r\n"
+            assert wire.ask(sock, head).body == b"ok"
+            answered.set()
+            (record,) = proxy.records(1, call_id=call.call_id)
+            sock.sendall(MEGABYTE)
+    assert record["status"] == 200 and "did not take the rest of the body" in record["error"]

@@ -119,7 +119,7 @@ def test_what_waits_to_be_read_is_dropped_when_the_call_is_revoked_or_the_policy
         site.mirror.pages[f"/npm/{child}"] = lambda _: go_on.wait(60) and b"{}"
     with site.proxy.session("Bash", name("call")) as http, ExitStack() as stack:
         http.get(url(site, name("parent")), headers=INSTALLING)
-        wait_for(lambda: sum(asked(site, child) for child in children) == 4)
+        wait_for(lambda: sum(asked(site, child) for child in children) == 1)
         if change == "revoked":
             assert site.proxy.cli("revoke", "--call", name("call")).returncode == 0
         else:
@@ -128,13 +128,13 @@ def test_what_waits_to_be_read_is_dropped_when_the_call_is_revoked_or_the_policy
         go_on.set()
         site.get(url(site, name("later")), headers=INSTALLING)
         wait_for(lambda: asked(site, name("last")))
-    assert sum(asked(site, child) for child in children) == 4
+    assert sum(asked(site, child) for child in children) == 1
 
 
 def test_a_page_that_failed_ahead_is_asked_for_again(site, name):
     publish(site, name("parent"), name("child"))
     publish(site, name("child"))
-    answers = iter([(503, {}, b""), page := site.mirror.pages[f"/npm/{name('child')}"]])
+    answers = iter([(500, {}, b""), page := site.mirror.pages[f"/npm/{name('child')}"]])
     site.mirror.pages[f"/npm/{name('child')}"] = lambda _: next(answers)
     with site.proxy.session("Bash") as http:
         http.get(url(site, name("parent")), headers=INSTALLING)
@@ -142,13 +142,15 @@ def test_a_page_that_failed_ahead_is_asked_for_again(site, name):
         assert http.get(url(site, name("child")), headers=INSTALLING).content == page
 
 
-@pytest.mark.parametrize("why", ["npm view", "another client", "two mirrors", "a site's check"])
+@pytest.mark.parametrize("why", ["npm view", "another client", "two mirrors", "a site's check", "switched off"])
 def test_nothing_is_read_ahead_where_npm_may_not_ask_this_mirror_next(site, name, why):
     publish(site, name("parent"), name("child"))
     headers = {"npm view": INSTALLING | {"npm-command": "view"}, "another client": {"User-Agent": "pnpm/10.0.0"}}
     policy = site._policy()
     if why == "two mirrors":
         policy["packages"]["mirrors"]["npm"] = [f"{site.mirror.origin}/{folder}/" for folder in ("npm", "private")]
+    elif why == "switched off":
+        policy["packages"]["mirrors"]["npm"]["read_ahead"] = False
     elif why == "a site's check":
         (site.proxy.policy.parent / "check.py").write_text("def check(request):\n    pass\n")
         policy["checks"] = ["check.py"]
@@ -156,6 +158,19 @@ def test_nothing_is_read_ahead_where_npm_may_not_ask_this_mirror_next(site, name
         site.proxy.set_policy(policy)
         assert site.get(url(site, name("parent")), headers=headers.get(why, INSTALLING)).status_code == 200
         assert (read_ahead(site, name("parent")), asked(site, name("child"))) == ([], 0)
+
+
+def test_a_mirror_that_says_it_is_busy_is_asked_only_what_clients_ask(site, name):
+    root, pages = f"{site.mirror.origin}/busy/", site.mirror.pages
+    for parent in ("first", "second"):
+        publish(site, name(parent), name(f"{parent}-child"), name(f"{parent}-sibling"))
+        pages[f"/busy/{name(parent)}"] = pages[f"/npm/{name(parent)}"]
+    pages[f"/busy/{name('first-child')}"] = (429, {}, b"")
+    with site.changed(npm=root), site.proxy.session("Bash") as http:
+        http.get(root + name("first"), headers=INSTALLING)
+        assert http.get(root + name("first-child"), headers=INSTALLING).status_code == 429
+        assert http.get(root + name("second"), headers=INSTALLING).status_code == 200
+    assert "read_ahead" not in site.record_of(root + name("second"))["package"]
 
 
 @pytest.mark.slow

@@ -46,6 +46,7 @@ class Mirror:
     files: tuple[Place, ...] = ()
     replaces: tuple[Place, ...] = ()
     credentials: Credentials | None = None
+    read_ahead: bool = True
 
     @property
     def url(self) -> str:
@@ -106,7 +107,8 @@ def folder_url(text: str) -> Target:
 
 
 def _mirror(ecosystem: str, node: Node) -> Mirror:
-    options = node.mapping("url", "files", "replaces", "credentials") if node.is_mapping else {"url": node}
+    keys = ("url", "files", "replaces", "credentials", "read_ahead")
+    options = node.mapping(*keys) if node.is_mapping else {"url": node}
     if "url" not in options:
         raise node.error(f"the {ecosystem} mirror has no `url`", "add the URL that its clients would use")
     files, replaces = (
@@ -117,7 +119,8 @@ def _mirror(ecosystem: str, node: Node) -> Mirror:
     )
     root = options["url"].convert(folder_url, "write it like https://mirror.example/repository/")
     credentials = _credentials(options["credentials"]) if "credentials" in options else None
-    return Mirror(ecosystem, root, options["url"].where, files, replaces, credentials)
+    read_ahead = "read_ahead" not in options or options["read_ahead"].boolean()
+    return Mirror(ecosystem, root, options["url"].where, files, replaces, credentials, read_ahead)
 
 
 def _place(text: str) -> Place:
