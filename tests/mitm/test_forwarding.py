@@ -358,11 +358,14 @@ def test_an_origin_that_accepts_an_upload_and_hangs_up_is_on_record(proxy):
         answered.wait(60)
 
     answered = threading.Event()
-    with RawServer(leaving) as origin, proxy.client.call("Bash") as call:
-        with wire.connect(call.proxy_url, f"a.test:{origin.port}") as sock:
-            head = f"PUT / HTTP/1.1\r\nHost: a.test:{origin.port}\r\nContent-Length: {len(MEGABYTE)}\r\n\r\n"
-            assert wire.ask(sock, head).body == b"ok"
-            answered.set()
-            (record,) = proxy.records(1, call_id=call.call_id)
-            sock.sendall(MEGABYTE)
+    with (
+        RawServer(leaving) as origin,
+        proxy.client.call("Bash") as call,
+        wire.connect(call.proxy_url, f"a.test:{origin.port}") as sock,
+    ):
+        head = f"PUT / HTTP/1.1\r\nHost: a.test:{origin.port}\r\nContent-Length: {len(MEGABYTE)}\r\n\r\n"
+        assert wire.ask(sock, head).body == b"ok"
+        answered.set()
+        (record,) = proxy.records(1, call_id=call.call_id)
+        sock.sendall(MEGABYTE)
     assert record["status"] == 200 and "did not take the rest of the body" in record["error"]
