@@ -64,7 +64,7 @@ class ReadAhead:
 
     def plan(self, request: PackageRequest, needs: Mapping[str, str | None], prepare: Prepare) -> list[Reading]:
         """Names them in the request's record. Nothing is fetched until `start`."""
-        party, readings = PARTY.get(), []
+        party, readings = PARTY.get(), list[Reading]()
         if len(self._tasks) >= _MOST_WAITING or self._upstream.was_busy(request.route.mirror):
             return []
         for name, line in needs.items():
