@@ -222,13 +222,12 @@ def npm_install(folder, rounds, mirror, round_trip):
     for (cache, way), measured in sorted(runs.items()):
         pairs = zip(measured, runs[cache, "direct"], strict=True)
         ratio = statistics.median(ours.seconds / direct.seconds for ours, direct in pairs)
+        missed = f"  target {INSTALL_TARGET}x: missed" if ratio > INSTALL_TARGET else ""
         usual = Install(*map(statistics.median, zip(*map(astuple, measured), strict=True)))
         print(
             f"  {f'{cache}, {way}':32}{usual.seconds:5.2f} s  {ratio:4.2f}x  {usual.npm_cpu:5.2f} s"
             f"  {usual.proxy_cpu:7.2f} s  {usual.requests:8.0f}"
-            f"  {usual.to_client / 1e6:6.1f} MB  {usual.run_seconds:8.2f} s"
-            + f"  target {INSTALL_TARGET}x: missed"
-            * (ratio > INSTALL_TARGET)
+            f"  {usual.to_client / 1e6:6.1f} MB  {usual.run_seconds:8.2f} s{missed}"
         )
         met &= ratio <= INSTALL_TARGET
     return met

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import uvloop
 
-LOOPBACK = "127.0.0.1"
+from benchmarks.rig.proxies import LOOPBACK
 
 
 @contextmanager

@@ -71,10 +71,9 @@ class Ask(Component):
     async def running(self) -> None:
         for space in (approvals.SPACE, approvals.SIGNATURES, proposals.SPACE):
             self.services.shared.watch(space, self._changed)
-        self.until_done(self._renew_leases())
+        self.spawn(self._renew_leases())
 
     async def done(self) -> None:
-        await super().done()
         for task in self._tasks:
             task.cancel()
 

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import ssl
-import time
 from dataclasses import replace
 
 from egressproxy.addons.chain import Chain
@@ -34,7 +33,6 @@ class Connection:
     def __init__(self, sock: socket.socket, sandbox: SandboxInfo, chain: Chain) -> None:
         self._sock, self._chain = sock, chain
         self._info = ClientInfo(join_authority(*sock.getpeername()[:2]), sandbox)
-        self._started = time.monotonic()
         self._http: HttpConnection | None = None
         self._tunnel: Tunnel | None = None
         self._unrecorded: Exchange | None = None
@@ -51,7 +49,7 @@ class Connection:
     def overdue(self, now: float, limits: Limits) -> bool:
         if self._tunnel:
             return now - self._tunnel.active > limits.idle_timeout
-        return self._http.overdue(now, limits) if self._http else now - self._started > limits.header_timeout
+        return self._http.overdue(now, limits) if self._http else now - self._info.connected > limits.header_timeout
 
     def wind_down(self) -> bool:
         """Ask the client to take its next request elsewhere. Returns whether anything is still on its way to it."""

@@ -163,7 +163,7 @@ class Daemon:
         local = server.application([*api, *hooks.routes(), terms_route(services, refresh), environment.ROUTE])
         path, hold = services.control_socket, self._keeper.hold
         # A private proxy must not take the installed hooks away from the daemon of its state folder.
-        if path == self._state.control_socket:
+        if not services.is_private:
             await hold(wire.permanent_socket(self._state), hooks.listening)
         await hold(handover.socket_path(path), partial(capturing, services, self.acceptor))
         await hold(path, partial(server.serving_unix, local, path))

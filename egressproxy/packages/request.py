@@ -1,6 +1,5 @@
 """One client request as the gate sees it, and the answer that it gets."""
 
-import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,9 +33,9 @@ class PackageRequest:
     on_route: Callable[[door.Route], None]
     denied: Callable[[MirrorRoute], Refusal | None]
     """Holds the deny rules against a download, once it is known which mirror has it and what it is."""
-    connected: float = math.inf
+    connected: float
     """When the client connected, by the monotonic clock."""
-    route_to: Callable[[Target], MirrorRoute | None] | None = None
+    route_to: Callable[[Target], MirrorRoute | None] | None
     """Where the verdict would send this client's request for another URL. Without it nothing is read ahead."""
     is_ahead: bool = False
     """The client has yet to make this request, and gets no answer to it."""

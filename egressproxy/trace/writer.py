@@ -193,8 +193,7 @@ class Trace:
                 pairs = redactor.headers(value[:_MAX_HEADERS])
                 value = [[key[:_MAX_HEADER], text[:_MAX_HEADER]] for key, text in pairs]
             else:
-                if type(value) is not str or value not in redactor.harmless:
-                    value = self._redacted(value)
+                value = self._redacted(value)
                 if name in _NAMES and not value.isprintable():
                     value = storable(value)
             clean[name] = value
